@@ -1,0 +1,138 @@
+// What a back end provides. It receives plans in bytes, already checked, and never a tensor.
+#pragma once
+
+#include <cstddef>
+#include <cstdint>
+#include <memory>
+#include <optional>
+#include <span>
+#include <string>
+
+#include "kernels/copy.h"
+#include "kernels/fill.h"
+
+namespace tensorsmith::detail {
+
+namespace kernels = tensorsmith_kernels;
+
+/// A place in device memory. Where memory is one flat space, `buffer` is null and `offset` is the
+/// address, so that alignment and overlap are always read from `offset`.
+struct Address {
+  void* buffer = nullptr;
+  std::uint64_t offset = 0;
+
+  Address operator+(std::uint64_t bytes) const { return {buffer, offset + bytes}; }
+};
+
+template <typename T = std::uint8_t>
+T* flat_pointer(std::uint64_t offset) {
+  return reinterpret_cast<T*>(offset);  // NOLINT(performance-no-int-to-ptr)
+}
+
+inline Address flat_address(const void* pointer) {
+  return {nullptr, reinterpret_cast<std::uintptr_t>(pointer)};
+}
+
+struct Buffer {
+  Address address;
+  std::byte* host = nullptr;  ///< the same bytes, if the host can address them
+  std::uint64_t size = 0;
+};
+
+/// The end of a submitted batch of work. Any thread may use it.
+class Fence {
+ public:
+  virtual ~Fence() = default;
+  /// True also when the work failed.
+  virtual bool done() = 0;
+  virtual void wait() = 0;
+  /// The driver's message, once done.
+  virtual std::optional<std::string> failure() = 0;
+  /// Both fences are done and were submitted as timed.
+  virtual double seconds_since(Fence& start) = 0;
+};
+
+/// Runs work in order. An asynchronous back end's queues are called under the device's lock.
+class Queue {
+ public:
+  virtual ~Queue() = default;
+
+  // Addresses and sizes of these two are multiples of Traits::byte_alignment, and not 0.
+  virtual void fill_bytes(Address out, std::uint64_t size, std::uint8_t value) = 0;
+  virtual void copy_bytes(Address out, Address in, std::uint64_t size) = 0;
+
+  virtual void fill(void* out, const kernels::FillArgs& args) = 0;
+  virtual void copy(void* out, void* in, const kernels::CopyArgs& args) = 0;
+  virtual void transpose(void* out, void* in, const kernels::TransposeArgs& args) = 0;
+
+  /// Whether enough work has gathered that it should be submitted.
+  virtual bool is_full() const { return false; }
+  /// Hands all work so far to the device.
+  virtual std::shared_ptr<Fence> submit(bool timed) = 0;
+  /// Holds later work back until a fence of the same device is done.
+  virtual void wait_for(Fence& fence) = 0;
+  /// The stream's handle as DLPack passes it, where there is such a convention.
+  virtual std::optional<std::intptr_t> exchange_handle() const { return std::nullopt; }
+};
+
+/// One thread's way to and from memory that the host cannot address, through pinned slots. Its
+/// copies are ordered with no queue, and its destructor waits for them.
+class Lane {
+ public:
+  static constexpr std::uint64_t kSlotSize = 1 << 20;
+
+  virtual ~Lane() = default;
+  /// Moves on to a slot that no copy is using.
+  virtual std::span<std::byte> next_slot() = 0;
+  /// These start a copy from or to a part of the current slot.
+  virtual void upload(Address out, std::span<const std::byte> in) = 0;
+  virtual void download(std::span<std::byte> out, Address in) = 0;
+  /// Waits for every copy, and throws if one failed.
+  virtual void drain() = 0;
+};
+
+struct Traits {
+  std::string name;
+  /// False where queues finish work before they return. Such memory is neither cached nor tracked.
+  bool asynchronous = true;
+  std::uint64_t byte_alignment = 1;
+  std::uint64_t max_buffer_size = 0;
+  /// Beyond this much reserved memory, cached buffers are given back.
+  std::uint64_t advised_memory = 0;
+  std::uint64_t memory_limit = 0;
+  /// The side of the tiles that Queue::transpose takes, in elements.
+  std::uint32_t tile_edge = 0;
+};
+
+class Backend {
+ public:
+  virtual ~Backend() = default;
+
+  virtual Traits traits() const = 0;
+  /// At least 16-byte aligned; nothing when memory has run out. `size` is not 0.
+  virtual std::optional<Buffer> allocate(std::uint64_t size) = 0;
+  virtual void release(const Buffer& buffer) noexcept = 0;
+  /// Describes memory that another library owns, from DLPack's `data`. `size` 0 means unknown.
+  virtual Buffer adopt(void* handle) = 0;
+  /// Queue 0 is the default stream's.
+  virtual std::unique_ptr<Queue> make_queue(std::uint32_t index) = 0;
+  /// Needed only where buffers have no `host`.
+  virtual std::unique_ptr<Lane> make_lane() { return nullptr; }
+};
+
+/// What a build knows about one type of device. Each back end defines its own.
+struct Driver {
+  struct Census {
+    int count = 0;
+    std::string why_none;
+  };
+  Census (*discover)();
+  std::unique_ptr<Backend> (*open)(int index);
+  bool simulated = false;
+};
+
+Driver cpu_driver();
+Driver cuda_driver();
+Driver metal_driver();
+
+}  // namespace tensorsmith::detail
