@@ -1,0 +1,32 @@
+cmake_minimum_required(VERSION 3.24)
+project(
+  tensorsmith
+  VERSION 0.1.0
+  DESCRIPTION "Any PyTorch checkpoint, onto any device, without PyTorch"
+  LANGUAGES CXX)
+
+set(TENSORSMITH_METAL AUTO CACHE STRING "Metal back end: AUTO (on macOS), ON, OFF or SIM")
+set(TENSORSMITH_CUDA AUTO CACHE STRING "CUDA back end: AUTO (where nvcc is found), ON or OFF")
+set(TENSORSMITH_SANITIZE "" CACHE STRING "Sanitizers to build with, such as address,undefined")
+option(TENSORSMITH_PYTHON "Build the Python extension" OFF)
+option(TENSORSMITH_TESTS "Build the tests and examples" OFF)
+
+if(NOT CMAKE_BUILD_TYPE AND NOT CMAKE_CONFIGURATION_TYPES)
+  set(CMAKE_BUILD_TYPE Release CACHE STRING "Build type" FORCE)
+endif()
+
+list(APPEND CMAKE_MODULE_PATH ${PROJECT_SOURCE_DIR}/cmake)
+include(CompileOptions)
+
+find_package(Threads REQUIRED)
+find_package(ZLIB REQUIRED)
+
+file(GLOB library_sources CONFIGURE_DEPENDS
+  src/core/*.cpp src/ops/*.cpp src/io/*.cpp src/autograd/*.cpp src/cpu/*.cpp)
+add_library(tensorsmith SHARED ${library_sources})
+add_library(tensorsmith::tensorsmith ALIAS tensorsmith)
+target_compile_features(tensorsmith PUBLIC cxx_std_20)
+target_include_directories(tensorsmith
+  PUBLIC $<BUILD_INTERFACE:${PROJECT_SOURCE_DIR}/include>
+  PRIVATE src)
+target_link_libraries(tensorsmith PRIVATE Threads::Threads ZLIB::ZLIB)

@@ -1,0 +1,17 @@
+set(CMAKE_CXX_STANDARD 20)
+set(CMAKE_CXX_STANDARD_REQUIRED ON)
+set(CMAKE_CXX_EXTENSIONS OFF)
+set(CMAKE_CXX_SCAN_FOR_MODULES OFF)
+set(CMAKE_OBJCXX_STANDARD 20)
+set(CMAKE_POSITION_INDEPENDENT_CODE ON)
+
+set(host_code $<COMPILE_LANGUAGE:CXX,OBJCXX>)
+# Kernels read one buffer as several types, and a fused multiply-add would make results depend on
+# the compiler.
+add_compile_options("$<${host_code}:-Wall;-Wextra;-fno-strict-aliasing;-ffp-contract=off>")
+
+if(TENSORSMITH_SANITIZE)
+  add_compile_options("$<${host_code}:-fsanitize=${TENSORSMITH_SANITIZE}>"
+                      "$<${host_code}:-fno-sanitize-recover=all;-fno-omit-frame-pointer>")
+  add_link_options(-fsanitize=${TENSORSMITH_SANITIZE})
+endif()
