@@ -1,0 +1,35 @@
+#pragma once
+
+#include <zlib.h>
+
+#include <cstdint>
+#include <vector>
+
+#include "io/serializer.h"
+
+namespace tensorsmith::detail {
+
+/// Yields the bytes of a deflated range in order.
+class Inflater {
+ public:
+  Inflater(Source& source, const ReadRange& range);
+  ~Inflater();
+  Inflater(const Inflater&) = delete;
+  Inflater& operator=(const Inflater&) = delete;
+
+  void read(Bytes out);
+  /// Throws unless the stream ends where the range does.
+  void expect_end();
+
+ private:
+  std::size_t produce(Bytes out);
+  [[noreturn]] void fail(const char* why) const;
+
+  Source& source_;
+  const ReadRange& range_;
+  std::uint64_t consumed_ = 0;
+  std::vector<std::byte> input_;
+  z_stream stream_{};
+};
+
+}  // namespace tensorsmith::detail

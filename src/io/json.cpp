@@ -1,0 +1,213 @@
+#include "io/json.h"
+
+#include <algorithm>
+#include <bit>
+#include <charconv>
+
+#include "core/text.h"
+#include "tensorsmith/error.h"
+
+namespace tensorsmith::detail {
+namespace {
+
+constexpr int kDeepestNesting = 128;
+
+bool is_surrogate(std::uint32_t code) { return code >= 0xd800 && code <= 0xdfff; }
+bool is_continuation(char byte) { return (byte & 0xc0) == 0x80; }
+int continuation_count(std::uint32_t code) {
+  return (code >= 0x80 ? 1 : 0) + (code >= 0x800 ? 1 : 0) + (code >= 0x10000 ? 1 : 0);
+}
+
+void append_utf8(std::string& out, std::uint32_t code) {
+  constexpr std::uint32_t kLeads[] = {0, 0xc0, 0xe0, 0xf0};
+  int more = continuation_count(code);
+  out += static_cast<char>(kLeads[more] | code >> (6 * more));
+  while (more-- > 0) out += static_cast<char>(0x80 | (code >> (6 * more) & 0x3f));
+}
+
+}  // namespace
+
+bool is_utf8(std::string_view bytes) {
+  for (std::size_t at = 0; at < bytes.size();) {
+    const auto lead = static_cast<std::uint8_t>(bytes[at++]);
+    if (lead < 0x80) continue;
+    const int more = std::countl_one(lead) - 1;
+    if (more < 1 || more > 3) return false;
+    std::uint32_t code = lead & (0x3f >> more);
+    for (int i = 0; i < more; ++i, ++at) {
+      if (at == bytes.size() || !is_continuation(bytes[at])) return false;
+      code = code << 6 | (bytes[at] & 0x3f);
+    }
+    if (continuation_count(code) != more || is_surrogate(code) || code > 0x10ffff) return false;
+  }
+  return true;
+}
+
+std::string json_string(std::string_view value) {
+  constexpr std::string_view kHex = "0123456789abcdef";
+  std::string out = "\"";
+  for (const char c : value) {
+    const auto byte = static_cast<std::uint8_t>(c);
+    if (byte < 0x20 || byte == 0x7f) {
+      out.append("\\u00").append(1, kHex[byte >> 4]).append(1, kHex[byte & 15]);
+    } else {
+      out.append(c == '"' || c == '\\' ? "\\" : "").append(1, c);
+    }
+  }
+  return out + '"';
+}
+
+std::string quoted_name(std::string_view name) {
+  std::size_t kept = std::min<std::size_t>(name.size(), 200);
+  while (kept > 0 && kept < name.size() && is_continuation(name[kept])) --kept;
+  return json_string(name.substr(0, kept)) + (kept < name.size() ? "..." : "");
+}
+
+JsonReader::JsonReader(std::string_view text, std::string subject)
+    : text_(text), subject_(std::move(subject)) {
+  if (!is_utf8(text)) fail("it is not UTF-8");
+}
+
+void JsonReader::fail(std::string_view why) const {
+  const auto line = 1 + std::count(text_.begin(), text_.begin() + at_, '\n');
+  throw CheckpointError(text(subject_, " is damaged: ", why, " (line ", line, ", byte ", at_,
+                             "); correct it, or download or copy the file again"));
+}
+
+char JsonReader::peek() {
+  at_ = std::min(text_.find_first_not_of(" \t\r\n", at_), text_.size());
+  return at_ < text_.size() ? text_[at_] : '\0';
+}
+
+bool JsonReader::accept(std::string_view token) {
+  peek();
+  if (!text_.substr(at_).starts_with(token)) return false;
+  at_ += token.size();
+  return true;
+}
+
+void JsonReader::expect(std::string_view token) {
+  if (!accept(token)) fail(text("expected ", token));
+}
+
+void JsonReader::expect_end() {
+  peek();
+  if (at_ < text_.size()) fail("text follows the end of the JSON");
+}
+
+void JsonReader::sequence(std::string_view open, std::string_view close,
+                          const std::function<void()>& item) {
+  expect(open);
+  if (++depth_ > kDeepestNesting) fail(text("it nests more than ", kDeepestNesting, " deep"));
+  if (!accept(close)) {
+    item();
+    while (accept(",")) item();
+    if (!accept(close)) fail(text("expected , or ", close));
+  }
+  --depth_;
+}
+
+void JsonReader::object(const std::function<void(std::string)>& member) {
+  sequence("{", "}", [&] {
+    std::string key = string();
+    expect(":");
+    member(std::move(key));
+  });
+}
+
+void JsonReader::array(const std::function<void()>& element) { sequence("[", "]", element); }
+
+std::string JsonReader::string() {
+  if (!accept("\"")) fail("expected a string in double quotes");
+  std::string out;
+  for (;;) {
+    if (at_ == text_.size() || static_cast<std::uint8_t>(text_[at_]) < 0x20) {
+      fail("a string is not closed");
+    }
+    const char c = text_[at_++];
+    if (c == '"') return out;
+    if (c == '\\') {
+      append_escape(out);
+    } else {
+      out += c;
+    }
+  }
+}
+
+std::uint32_t JsonReader::code_unit() {
+  const std::string_view unit = text_.substr(at_, 5);
+  const char* end = unit.data() + unit.size();
+  std::uint32_t code = 0;
+  if (unit.size() < 5 || unit[0] != 'u' || std::from_chars(&unit[1], end, code, 16).ptr != end) {
+    fail("a string has a bad escape");
+  }
+  at_ += 5;
+  return code;
+}
+
+void JsonReader::append_escape(std::string& out) {
+  constexpr std::string_view kWritten = "\"\\/bfnrt";
+  constexpr std::string_view kMeant = "\"\\/\b\f\n\r\t";
+  const std::size_t simple = at_ < text_.size() ? kWritten.find(text_[at_]) : std::string::npos;
+  if (simple != std::string::npos) {
+    ++at_;
+    out += kMeant[simple];
+    return;
+  }
+  std::uint32_t code = code_unit();
+  if (code >> 10 == 0x36 && text_.substr(at_).starts_with('\\')) {
+    ++at_;
+    const std::uint32_t low = code_unit();
+    if (low >> 10 == 0x37) code = 0x10000 + ((code & 0x3ff) << 10 | (low & 0x3ff));
+  }
+  if (is_surrogate(code)) fail("a string has half a surrogate pair");
+  append_utf8(out, code);
+}
+
+std::string_view JsonReader::digits() {
+  const std::size_t begin = at_;
+  at_ = std::min(text_.find_first_not_of("0123456789", at_), text_.size());
+  if (at_ == begin) fail("expected a digit");
+  return text_.substr(begin, at_ - begin);
+}
+
+std::int64_t JsonReader::count() {
+  peek();
+  const std::string_view number = digits();
+  std::int64_t value = 0;
+  if (std::from_chars(number.data(), number.data() + number.size(), value).ec != std::errc() ||
+      (number.size() > 1 && number[0] == '0')) {
+    fail("expected a whole number below 2^63");
+  }
+  return value;
+}
+
+void JsonReader::skip_number() {
+  const auto one_of = [&](std::string_view choices) {
+    const bool found = at_ < text_.size() && choices.find(text_[at_]) != std::string::npos;
+    at_ += found ? 1 : 0;
+    return found;
+  };
+  one_of("-");
+  digits();
+  if (one_of(".")) digits();
+  if (one_of("eE")) {
+    one_of("+-");
+    digits();
+  }
+}
+
+void JsonReader::skip() {
+  const char next = peek();
+  if (next == '{') {
+    object([&](const std::string&) { skip(); });
+  } else if (next == '[') {
+    array([&] { skip(); });
+  } else if (next == '"') {
+    string();
+  } else if (!null() && !accept("true") && !accept("false")) {
+    skip_number();
+  }
+}
+
+}  // namespace tensorsmith::detail

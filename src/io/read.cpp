@@ -1,0 +1,225 @@
+#include <algorithm>
+#include <atomic>
+
+#include "core/checked.h"
+#include "core/dtypes.h"
+#include "core/parallel.h"
+#include "cpu/cast.h"
+#include "io/crc32.h"
+#include "io/inflater.h"
+#include "io/read_plan.h"
+#include "io/serializer.h"
+#include "io/staging.h"
+#include "tensorsmith/error.h"
+
+namespace tensorsmith::detail {
+namespace {
+
+// Small enough that the checksum finds the bytes still in the cache.
+constexpr std::uint64_t kChunkSize = 256 * kKiB;
+// One read of a source that is not concurrent, and the longest gap that it crosses.
+constexpr std::uint64_t kWindowSize = 32 * kMiB;
+constexpr std::uint64_t kWidestWindowGap = 64 * kKiB;
+
+void swap_bytes(Bytes bytes, std::size_t width) {
+  if (width == 1) return;
+  for (std::size_t at = 0; at < bytes.size(); at += width) std::ranges::reverse(bytes.subspan(at, width));
+}
+
+/// The CRC of each range, gathered from its pieces in any order.
+class Checksums {
+ public:
+  explicit Checksums(std::span<const ReadRange> ranges) : ranges_(ranges), found_(ranges.size()) {}
+
+  void add(const ReadRange& range, std::uint32_t crc, std::uint64_t piece_end) {
+    if (range.crc) found_[&range - ranges_.data()] ^= shift_crc(crc, range.size - piece_end);
+  }
+
+  void verify() const {
+    for (std::size_t i = 0; i < ranges_.size(); ++i) {
+      const ReadRange& range = ranges_[i];
+      if (!range.crc || *range.crc == found_[i]) continue;
+      throw CheckpointError(text(range.source->name(), " is damaged: ", range.label,
+                                 " has CRC-32 ", std::hex, found_[i].load(), " where ", *range.crc,
+                                 " was saved; download or copy the file again"));
+    }
+  }
+
+ private:
+  std::span<const ReadRange> ranges_;
+  std::vector<std::atomic<std::uint32_t>> found_;
+};
+
+/// Carries out tasks on one thread.
+class Reader {
+ public:
+  Reader(Job& job, Checksums& checksums) : job_(job), checksums_(checksums) {}
+
+  void run(const ReadTask& task, Source& source) {
+    const ReadRange& range = *task.ranges.front();
+    if (task.ranges.size() > 1) {
+      read_neighbours(task, source);
+    } else if (range.deflated_size) {
+      Inflater inflater(source, range);
+      read_piece(task, [&](std::uint64_t, Bytes out) { inflater.read(out); });
+      inflater.expect_end();
+    } else {
+      read_piece(task, [&](std::uint64_t at, Bytes out) { source.read(range.offset + at, out); });
+    }
+  }
+
+  void finish() { staging_.drain(); }
+
+ private:
+  // Where bytes for a storage are put: the storage itself if the host can address it.
+  Bytes landing(Memory& memory, std::uint64_t offset, std::uint64_t size) {
+    if (memory.host() != nullptr) return {memory.host() + offset, size};
+    return staging_.lane(memory).next_slot().first(size);
+  }
+
+  void deliver(Memory& memory, std::uint64_t offset, Bytes landed) {
+    if (memory.host() == nullptr) staging_.lane(memory).upload(memory.address() + offset, landed);
+  }
+
+  template <typename Fetch>
+  void read_piece(const ReadTask& task, const Fetch& fetch) {
+    const ReadRange& range = *task.ranges.front();
+    Memory* memory = memory_of(range);
+    std::uint64_t chunk = memory != nullptr && memory->host() == nullptr ? Staging::kSize : kChunkSize;
+    if (range.cast && itemsize(range.cast->to) > itemsize(range.cast->from)) {
+      chunk /= itemsize(range.cast->to) / itemsize(range.cast->from);
+    }
+    std::uint32_t crc = 0;
+    for (std::uint64_t at = task.begin; at < task.end; at += chunk) {
+      const std::uint64_t size = std::min(chunk, task.end - at);
+      const std::uint64_t offset = range.destination(at);
+      const Bytes out = memory != nullptr
+                            ? landing(*memory, offset, range.destination(at + size) - offset)
+                            : staging_.scratch().first(size);
+      const Bytes in = range.cast ? staging_.scratch().first(size) : out;
+      fetch(at, in);
+      if (range.crc) crc = extend_crc(crc, in);
+      swap_bytes(in, range.swap_width);
+      if (range.cast) {
+        cpu::cast_dense(out.data(), kernel_type(range.cast->to), in.data(),
+                        kernel_type(range.cast->from), size / itemsize(range.cast->from));
+      }
+      if (memory != nullptr) deliver(*memory, offset, out);
+      job_.advance(size);
+    }
+    checksums_.add(range, crc, task.end);
+  }
+
+  // One scattering read: even entries of `parts` take the gaps, odd ones the ranges.
+  void read_neighbours(const ReadTask& task, Source& source) {
+    Memory& first = *memory_of(*task.ranges.front());
+    const bool staged = first.host() == nullptr;
+    const Bytes whole = (staged ? staging_.lane(first).next_slot() : staging_.scratch())
+                            .first(task.file_end() - task.file_begin());
+    std::vector<Bytes> parts;
+    std::uint64_t position = 0;
+    for (const ReadRange* range : task.ranges) {
+      const std::uint64_t start = range->offset - task.file_begin();
+      parts.push_back(whole.subspan(position, start - position));
+      parts.push_back(staged ? whole.subspan(start, range->size)
+                             : landing(*memory_of(*range), range->storage_offset, range->size));
+      position = start + range->size;
+    }
+    source.scatter(task.file_begin(), staged ? std::span(&whole, 1) : std::span<const Bytes>(parts));
+    std::uint64_t done = 0;
+    for (std::size_t i = 0; i < task.ranges.size(); ++i) {
+      const ReadRange& range = *task.ranges[i];
+      const Bytes landed = parts[2 * i + 1];
+      if (range.crc) checksums_.add(range, extend_crc(0, landed), range.size);
+      swap_bytes(landed, range.swap_width);
+      deliver(*memory_of(range), range.storage_offset, landed);
+      done += range.size;
+    }
+    job_.advance(done);
+  }
+
+  Job& job_;
+  Checksums& checksums_;
+  Staging staging_;
+};
+
+class Load {
+ public:
+  Load(std::span<const ReadRange> ranges, const Progress& progress)
+      : plan_(ranges), job_(plan_.total_bytes(), progress), checksums_(ranges) {}
+
+  void run() {
+    for (std::span<const ReadTask> rest = plan_.tasks(); !rest.empty();) {
+      const bool concurrent = rest.front().source().is_concurrent();
+      rest = rest.subspan(concurrent ? run_concurrent(rest) : run_window(rest));
+    }
+    checksums_.verify();
+    job_.finish();
+  }
+
+ private:
+  // These two take tasks from the front, and return how many.
+  std::size_t run_concurrent(std::span<const ReadTask> tasks) {
+    std::size_t count = 1;
+    while (count < tasks.size() && tasks[count].source().is_concurrent()) ++count;
+    // More threads than a small machine has cores, since a read from the disk leaves one idle.
+    const std::uint64_t threads = std::min<std::uint64_t>(std::clamp(usable_cores(), 4U, 16U),
+                                                          1 + plan_.total_bytes() / (4 * kMiB));
+    run_tasks(tasks.first(count), threads, nullptr);
+    return count;
+  }
+
+  std::size_t run_window(std::span<const ReadTask> tasks) {
+    Source& source = tasks.front().source();
+    const std::uint64_t begin = tasks.front().file_begin();
+    std::uint64_t end = begin;
+    std::size_t count = 0;
+    for (; count < tasks.size(); ++count) {
+      const ReadTask& task = tasks[count];
+      if (&task.source() != &source || task.file_begin() < begin ||
+          task.file_begin() > end + kWidestWindowGap || task.file_end() - begin > kWindowSize) {
+        break;
+      }
+      end = std::max(end, task.file_end());
+    }
+    if (count == 0) {  // A deflated range larger than a window.
+      run_tasks(tasks.first(1), 1, nullptr);
+      return 1;
+    }
+    window_.resize(end - begin);
+    source.read(begin, window_);
+    MemorySource window(window_, source.name(), begin);
+    run_tasks(tasks.first(count), std::min<std::uint64_t>(usable_cores(), 1 + window_.size() / (4 * kMiB)),
+              &window);
+    return count;
+  }
+
+  void run_tasks(std::span<const ReadTask> tasks, std::size_t threads, Source* window) {
+    job_.run(tasks.size(), threads, [&] {
+      Reader reader(job_, checksums_);
+      while (const std::optional<std::size_t> index = job_.next()) {
+        reader.run(tasks[*index], window != nullptr ? *window : tasks[*index].source());
+      }
+      reader.finish();
+    });
+  }
+
+  ReadPlan plan_;
+  Job job_;
+  Checksums checksums_;
+  std::vector<std::byte> window_;
+};
+
+}  // namespace
+
+void read_ranges(std::span<const ReadRange> ranges, const Progress& progress) {
+  Load load(ranges, progress);
+  std::vector<HostAccess> accesses;
+  for (const ReadRange& range : ranges) {
+    if (range.storage && range.size > 0) accesses.push_back({memory_of(range), Mode::Replace});
+  }
+  wait_for_host(accesses);
+  load.run();
+}
+
+}  // namespace tensorsmith::detail

@@ -1,0 +1,188 @@
+#include "io/safetensors_header.h"
+
+#include <algorithm>
+#include <cstring>
+#include <set>
+#include <stdexcept>
+
+#include "core/checked.h"
+#include "io/json.h"
+#include "tensorsmith/error.h"
+
+namespace tensorsmith::detail {
+namespace {
+
+struct Code {
+  std::string_view text;
+  DType dtype;
+  std::int64_t bits;
+};
+
+// No PyTorch dtype holds 6-bit floats, so they load as their packed bytes.
+constexpr Code kCodes[] = {
+    {"BOOL", DType::Bool, 8},
+    {"U8", DType::UInt8, 8},
+    {"I8", DType::Int8, 8},
+    {"U16", DType::UInt16, 16},
+    {"I16", DType::Int16, 16},
+    {"U32", DType::UInt32, 32},
+    {"I32", DType::Int32, 32},
+    {"U64", DType::UInt64, 64},
+    {"I64", DType::Int64, 64},
+    {"F16", DType::Float16, 16},
+    {"BF16", DType::BFloat16, 16},
+    {"F32", DType::Float32, 32},
+    {"F64", DType::Float64, 64},
+    {"C64", DType::Complex64, 64},
+    {"F8_E4M3", DType::Float8E4M3FN, 8},
+    {"F8_E5M2", DType::Float8E5M2, 8},
+    {"F8_E4M3FNUZ", DType::Float8E4M3FNUZ, 8},
+    {"F8_E5M2FNUZ", DType::Float8E5M2FNUZ, 8},
+    {"F8_E8M0", DType::Float8E8M0FNU, 8},
+    {"F4", DType::Float4E2M1FNx2, 4},
+    {"F6_E2M3", DType::Bits8, 6},
+    {"F6_E3M2", DType::Bits8, 6},
+};
+
+constexpr std::string_view kMetadataKey = "__metadata__";
+
+std::optional<std::int64_t> bits_in(const Dims& shape, std::int64_t element_bits) {
+  try {
+    return checked_mul(Layout(shape).numel(), element_bits);
+  } catch (const std::invalid_argument&) {
+    return std::nullopt;
+  }
+}
+
+SafetensorsEntry read_entry(JsonReader& json, std::string name) {
+  const auto fail = [&](const auto&... why) { json.fail(text("tensor ", quoted_name(name), why...)); };
+  std::string dtype;
+  Dims shape;
+  Dims offsets;
+  std::set<std::string> fields;
+  json.object([&](const std::string& key) {
+    if (key != "dtype" && key != "shape" && key != "data_offsets") return json.skip();
+    if (!fields.insert(key).second) fail(" gives its ", key, " twice");
+    if (key == "dtype") {
+      dtype = json.string();
+    } else {
+      json.array([&] { (key == "shape" ? shape : offsets).push_back(json.count()); });
+    }
+  });
+  if (fields.size() != 3) fail(" lacks its dtype, shape or data_offsets");
+  const Code* code = std::ranges::find(kCodes, dtype, &Code::text);
+  if (code == std::end(kCodes)) fail(" has the unknown dtype ", quoted_name(dtype));
+  if (offsets.size() != 2 || offsets[0] > offsets[1]) fail(" has bad data_offsets");
+  const std::int64_t size = offsets[1] - offsets[0];
+  const std::optional<std::int64_t> bits = bits_in(shape, code->bits);
+  if (!bits || *bits % 8 != 0 || *bits / 8 != size) {
+    fail(" has ", size, " bytes, which do not match its shape and dtype");
+  }
+  SafetensorsEntry entry{std::move(name), code->dtype, std::move(shape),
+                         static_cast<std::uint64_t>(offsets[0]), static_cast<std::uint64_t>(size)};
+  if (code->bits == 4 && entry.shape.back() % 2 == 0) {
+    entry.shape.back() /= 2;
+  } else if (code->bits < 8) {
+    entry.dtype = DType::Bits8;
+    entry.shape = {size};
+  }
+  return entry;
+}
+
+void check_tiling(const Source& source, std::uint64_t data_start,
+                  std::vector<SafetensorsEntry>& entries) {
+  std::ranges::stable_sort(entries, {}, [](const auto& e) { return std::pair(e.offset, e.size); });
+  std::uint64_t position = data_start;
+  for (SafetensorsEntry& entry : entries) {
+    entry.offset += data_start;
+    if (entry.offset != position) {
+      throw CheckpointError(text(source.name(), " is damaged: tensor ", quoted_name(entry.name),
+                                 entry.offset < position ? " overlaps another" : " follows a gap",
+                                 "; download or copy the file again"));
+    }
+    source.check_range(entry.offset, entry.size, "tensor " + quoted_name(entry.name));
+    position += entry.size;
+  }
+  if (position != source.size()) {
+    throw CheckpointError(text(source.name(), " is damaged: ", source.size() - position,
+                               " bytes follow its last tensor; download or copy the file again"));
+  }
+}
+
+std::string checked_string(const std::string& value) {
+  if (!is_utf8(value)) throw std::invalid_argument("safetensors: names and metadata must be UTF-8");
+  return json_string(value);
+}
+
+std::string format_entry(const std::string& name, const Tensor& tensor, std::int64_t offset) {
+  const Code* code = std::ranges::find(kCodes, tensor.dtype(), &Code::dtype);
+  if (code == std::end(kCodes) || code->bits == 6 || (code->bits == 4 && tensor.dim() == 0)) {
+    throw DTypeError(text("safetensors cannot hold tensor ", quoted_name(name), " of dtype ",
+                          tensor.dtype(), "; cast it, or save in the zip format"));
+  }
+  if (name == kMetadataKey) {
+    throw std::invalid_argument("safetensors reserves the name __metadata__; rename that tensor");
+  }
+  if (tensor.device().type() == DeviceType::Meta) {
+    throw std::invalid_argument(text("safetensors cannot hold the meta tensor ", quoted_name(name),
+                                     ", which has no data; leave it out, or save in the zip format"));
+  }
+  Dims shape = tensor.shape();
+  if (code->bits == 4) shape.back() *= 2;
+  std::string sizes;
+  for (const std::int64_t size : shape) sizes += (sizes.empty() ? "" : ",") + std::to_string(size);
+  return checked_string(name) + R"(:{"dtype":")" + std::string(code->text) + R"(","shape":[)" +
+         sizes + R"(],"data_offsets":[)" + std::to_string(offset) + "," +
+         std::to_string(offset + tensor.nbytes()) + "]}";
+}
+
+}  // namespace
+
+SafetensorsHeader read_safetensors_header(Source& source, std::uint64_t start) {
+  std::uint64_t length = 0;
+  std::memcpy(&length, source.read_text(start, sizeof length).data(), sizeof length);
+  if (length > kLargestHeader) {
+    throw CheckpointError(text(source.name(), " is damaged: its header claims ", length,
+                               " bytes, and safetensors allows ", kLargestHeader,
+                               "; download or copy the file again"));
+  }
+  const std::string content = source.read_text(start + sizeof length, length);
+  JsonReader json(content, "the header of " + source.name());
+  SafetensorsHeader header;
+  std::set<std::string> names;
+  json.object([&](std::string key) {
+    if (!names.insert(key).second) json.fail(text(quoted_name(key), " appears twice"));
+    if (key != kMetadataKey) {
+      header.entries.push_back(read_entry(json, std::move(key)));
+    } else if (!json.null()) {
+      json.object([&](const std::string& field) { header.metadata[field] = json.string(); });
+    }
+  });
+  json.expect_end();
+  check_tiling(source, start + sizeof length + length, header.entries);
+  return header;
+}
+
+std::string format_safetensors_header(const TensorList& tensors, Metadata metadata) {
+  metadata.try_emplace("format", "pt");
+  std::string json = R"({"__metadata__":{)";
+  for (const auto& [key, value] : metadata) {
+    json += checked_string(key) + ":" + checked_string(value) + ",";
+  }
+  json.back() = '}';
+  std::int64_t offset = 0;
+  for (const auto& [name, tensor] : tensors) {
+    json += "," + format_entry(name, tensor, offset);
+    offset = checked_add(offset, tensor.nbytes());
+  }
+  json += '}';
+  json.resize(round_up(json.size(), 8), ' ');
+  const std::uint64_t length = json.size();
+  if (length > kLargestHeader) {
+    throw std::invalid_argument(text("safetensors allows a header of ", kLargestHeader,
+                                     " bytes, and this one has ", length, "; save in shards"));
+  }
+  return std::string(reinterpret_cast<const char*>(&length), sizeof length) + json;
+}
+
+}  // namespace tensorsmith::detail

@@ -1,0 +1,16 @@
+#pragma once
+
+#include "io/job.h"
+#include "io/safetensors_header.h"
+#include "io/sink.h"
+
+namespace tensorsmith::detail {
+
+void write_safetensors(Sink& sink, TensorList tensors, const Metadata& metadata,
+                       const Progress& progress);
+
+/// As the public function, but shards are filled in the list's order.
+void save_safetensors(const TensorList& tensors, const std::filesystem::path& path,
+                      const SaveOptions& options, const Progress& progress);
+
+}  // namespace tensorsmith::detail

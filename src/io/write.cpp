@@ -1,0 +1,168 @@
+#include <algorithm>
+#include <atomic>
+#include <cstring>
+#include <stdexcept>
+
+#include "core/checked.h"
+#include "core/parallel.h"
+#include "io/crc32.h"
+#include "io/serializer.h"
+#include "io/staging.h"
+
+namespace tensorsmith::detail {
+namespace {
+
+/// `size` bytes of the output, from byte `skip` of part `part` on.
+struct WriteTask {
+  std::size_t part = 0;
+  std::uint64_t skip = 0;
+  std::uint64_t size = 0;
+  std::uint64_t file_offset = 0;
+};
+
+Memory* staged_memory(const WritePart& part) {
+  if (!part.storage || part.storage_size == 0) return nullptr;
+  Memory& memory = part.storage->memory();
+  return memory.host() == nullptr ? &memory : nullptr;
+}
+
+class Save {
+ public:
+  Save(Sink& sink, std::span<const WritePart> parts, bool checksum, std::uint64_t total,
+       const Progress& progress)
+      : sink_(sink), parts_(parts), checksum_(checksum), job_(total, progress), crcs_(parts.size()) {
+    plan(sink.extend(total));
+  }
+
+  std::vector<std::uint32_t> run() {
+    run_tasks(first_);
+    run_tasks(second_);
+    job_.finish();
+    return {crcs_.begin(), crcs_.end()};
+  }
+
+ private:
+  // Large parts are cut at multiples of the staging size in the file, and small ones gathered.
+  void plan(std::uint64_t position) {
+    for (std::size_t i = 0; i < parts_.size();) {
+      WriteTask task{i, 0, parts_[i].size(), position};
+      const Memory* device = staged_memory(parts_[i]);
+      // Such a task needs the checksum of an earlier one.
+      const bool dependent = parts_[i].crc_at && sink_.is_concurrent();
+      for (++i; i < parts_.size() && task.size + parts_[i].size() <= Staging::kSize; ++i) {
+        const Memory* next = staged_memory(parts_[i]);
+        if (device != nullptr && next != nullptr && next->device() != device->device()) break;
+        if (dependent && parts_[i].storage) break;
+        if (next != nullptr) device = next;
+        task.size += parts_[i].size();
+      }
+      const std::uint64_t end = position + task.size;
+      while (position < end) {
+        const std::uint64_t stop =
+            task.size <= Staging::kSize ? end : std::min(end, round_up(position + 1, Staging::kSize));
+        (dependent ? second_ : first_)
+            .push_back({task.part, position - task.file_offset, stop - position, position});
+        position = stop;
+      }
+    }
+  }
+
+  void run_tasks(const std::vector<WriteTask>& tasks) {
+    job_.run(tasks.size(), sink_.is_concurrent() ? std::clamp(usable_cores(), 2U, 8U) : 1, [&] {
+      Staging staging;
+      while (const std::optional<std::size_t> index = job_.next()) {
+        const WriteTask& task = tasks[*index];
+        sink_.write(task.file_offset, gather(task, staging));
+        job_.advance(task.size);
+      }
+    });
+  }
+
+  // Calls `visit(index, skip, position, size)` for each part's share of a task.
+  template <typename Visit>
+  void for_each_share(const WriteTask& task, const Visit& visit) const {
+    std::uint64_t skip = task.skip;
+    for (std::uint64_t index = task.part, position = 0; position < task.size; ++index, skip = 0) {
+      const std::uint64_t size = std::min(parts_[index].size() - skip, task.size - position);
+      if (size > 0) visit(index, skip, position, size);
+      position += size;
+    }
+  }
+
+  std::span<const std::byte> gather(const WriteTask& task, Staging& staging) {
+    const WritePart& first = parts_[task.part];
+    if (first.storage && staged_memory(first) == nullptr && task.skip + task.size <= first.size()) {
+      const std::span direct(host_bytes(first) + task.skip, task.size);
+      add_to_crc(task.part, task.skip, direct);
+      return direct;
+    }
+    Lane* lane = nullptr;
+    Bytes gathered;
+    for_each_share(task, [&](auto index, auto skip, auto position, auto size) {
+      const Memory* memory = staged_memory(parts_[index]);
+      if (memory == nullptr) return;
+      if (lane == nullptr) {
+        lane = &staging.lane(*memory);
+        gathered = lane->next_slot();
+      }
+      lane->download(gathered.subspan(position, size),
+                     memory->address() + parts_[index].storage_offset + skip);
+    });
+    if (lane != nullptr) {
+      lane->drain();
+    } else {
+      gathered = staging.scratch();
+    }
+    for_each_share(task, [&](auto index, auto skip, auto position, auto size) {
+      const WritePart& part = parts_[index];
+      const Bytes share = gathered.subspan(position, size);
+      if (staged_memory(part) == nullptr) std::memcpy(share.data(), host_bytes(part) + skip, size);
+      if (part.crc_at) {
+        const std::uint32_t crc = crcs_[index - 1];
+        std::memcpy(&share[*part.crc_at], &crc, sizeof crc);
+      }
+      add_to_crc(index, skip, share);
+    });
+    return gathered.first(task.size);
+  }
+
+  static const std::byte* host_bytes(const WritePart& part) {
+    if (part.storage) return part.storage->memory().host() + part.storage_offset;
+    return reinterpret_cast<const std::byte*>(part.literal.data());
+  }
+
+  void add_to_crc(std::size_t index, std::uint64_t skip, std::span<const std::byte> share) {
+    if (!checksum_) return;
+    crcs_[index] ^= shift_crc(extend_crc(0, share), parts_[index].size() - skip - share.size());
+  }
+
+  Sink& sink_;
+  std::span<const WritePart> parts_;
+  bool checksum_;
+  Job job_;
+  std::vector<std::atomic<std::uint32_t>> crcs_;
+  std::vector<WriteTask> first_;
+  std::vector<WriteTask> second_;
+};
+
+}  // namespace
+
+std::vector<std::uint32_t> write_parts(Sink& sink, std::span<const WritePart> parts, bool checksum,
+                                       const Progress& progress) {
+  std::vector<HostAccess> accesses;
+  std::uint64_t total = 0;
+  for (const WritePart& part : parts) {
+    total += part.size();
+    const bool bad_slot = part.crc_at && (&part == parts.data() || (&part - 1)->crc_at ||
+                                          *part.crc_at + 4 > part.size() || part.size() > Staging::kSize);
+    if (bad_slot ||
+        (part.storage && part.storage_offset + part.storage_size > part.storage->memory().size())) {
+      throw std::invalid_argument("a part to be saved reaches outside its bytes");
+    }
+    if (part.storage && part.size() > 0) accesses.push_back({&part.storage->memory(), Mode::Read});
+  }
+  wait_for_host(accesses);
+  return Save(sink, parts, checksum, total, progress).run();
+}
+
+}  // namespace tensorsmith::detail
