@@ -1,4 +1,4 @@
-cmake_minimum_required(VERSION 3.24)
+cmake_minimum_required(VERSION 3.24...4.0)
 project(
   tensorsmith
   VERSION 0.1.0
@@ -30,3 +30,18 @@ target_include_directories(tensorsmith
   PUBLIC $<BUILD_INTERFACE:${PROJECT_SOURCE_DIR}/include>
   PRIVATE src)
 target_link_libraries(tensorsmith PRIVATE Threads::Threads ZLIB::ZLIB)
+target_link_libraries(tensorsmith PRIVATE ${CMAKE_DL_LIBS})
+# Neither errno nor floating-point traps are used, and both keep loops from vectorising.
+set_source_files_properties(src/cpu/map.cpp src/cpu/compute.cpp PROPERTIES
+  COMPILE_OPTIONS "-fno-math-errno;-fno-trapping-math")
+
+include(Install)
+include(Cuda)
+include(Metal)
+if(TENSORSMITH_PYTHON)
+  add_subdirectory(python)
+endif()
+if(TENSORSMITH_TESTS)
+  enable_testing()
+  add_subdirectory(tests)
+endif()

@@ -10,6 +10,9 @@ set(host_code $<COMPILE_LANGUAGE:CXX,OBJCXX>)
 # the compiler.
 add_compile_options("$<${host_code}:-Wall;-Wextra;-fno-strict-aliasing;-ffp-contract=off>")
 
+# GCC 12 wrongly warns about joining strings.
+add_compile_options($<$<COMPILE_LANG_AND_ID:CXX,GNU>:-Wno-restrict>)
+
 if(TENSORSMITH_SANITIZE)
   add_compile_options("$<${host_code}:-fsanitize=${TENSORSMITH_SANITIZE}>"
                       "$<${host_code}:-fno-sanitize-recover=all;-fno-omit-frame-pointer>")

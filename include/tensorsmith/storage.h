@@ -31,6 +31,7 @@ class Storage {
   // For the library's own use.
   explicit Storage(std::shared_ptr<detail::Memory> memory) : memory_(std::move(memory)) {}
   detail::Memory& memory() const { return *memory_; }
+  long use_count() const { return memory_.use_count(); }
 
  private:
   std::shared_ptr<detail::Memory> memory_;

@@ -6,6 +6,7 @@
 #include "tensorsmith/factories.h"
 #include "tensorsmith/memory.h"
 #include "tensorsmith/native.h"
+#include "tensorsmith/ops.h"
 #include "tensorsmith/safetensors.h"
 #include "tensorsmith/stream.h"
 #include "tensorsmith/tensor.h"

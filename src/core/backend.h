@@ -1,37 +1,33 @@
 // What a back end provides. It receives plans in bytes, already checked, and never a tensor.
 #pragma once
 
+#include <array>
 #include <cstddef>
 #include <cstdint>
 #include <memory>
 #include <optional>
 #include <span>
 #include <string>
+#include <variant>
 
+#include "core/address.h"
+#include "core/routines.h"
+#include "kernels/cell.h"
 #include "kernels/copy.h"
 #include "kernels/fill.h"
+#include "kernels/map.h"
+#include "kernels/product.h"
+#include "kernels/reduce.h"
+#include "kernels/rows.h"
 
 namespace tensorsmith::detail {
 
 namespace kernels = tensorsmith_kernels;
 
-/// A place in device memory. Where memory is one flat space, `buffer` is null and `offset` is the
-/// address, so that alignment and overlap are always read from `offset`.
-struct Address {
-  void* buffer = nullptr;
-  std::uint64_t offset = 0;
-
-  Address operator+(std::uint64_t bytes) const { return {buffer, offset + bytes}; }
-};
-
-template <typename T = std::uint8_t>
-T* flat_pointer(std::uint64_t offset) {
-  return reinterpret_cast<T*>(offset);  // NOLINT(performance-no-int-to-ptr)
-}
-
-inline Address flat_address(const void* pointer) {
-  return {nullptr, reinterpret_cast<std::uintptr_t>(pointer)};
-}
+/// Each operand's Address::buffer. Unused ones repeat the first.
+using Buffers = std::array<void*, kernels::kMaxOperands>;
+using ComputeArgs = std::variant<kernels::MapArgs, kernels::ReduceArgs, kernels::ProductArgs,
+                                 kernels::GatherArgs, kernels::ScatterArgs, kernels::CellArgs>;
 
 struct Buffer {
   Address address;
@@ -64,6 +60,9 @@ class Queue {
   virtual void fill(void* out, const kernels::FillArgs& args) = 0;
   virtual void copy(void* out, void* in, const kernels::CopyArgs& args) = 0;
   virtual void transpose(void* out, void* in, const kernels::TransposeArgs& args) = 0;
+  virtual void compute(const Buffers& buffers, const ComputeArgs& args) = 0;
+  /// Takes only what Backend::offers.
+  virtual void call(const Call& call) = 0;
 
   /// Whether enough work has gathered that it should be submitted.
   virtual bool is_full() const { return false; }
@@ -102,6 +101,7 @@ struct Traits {
   std::uint64_t memory_limit = 0;
   /// The side of the tiles that Queue::transpose takes, in elements.
   std::uint32_t tile_edge = 0;
+  bool has_float64 = true;  ///< for arithmetic
 };
 
 class Backend {
@@ -114,6 +114,8 @@ class Backend {
   virtual void release(const Buffer& buffer) noexcept = 0;
   /// Describes memory that another library owns, from DLPack's `data`. `size` 0 means unknown.
   virtual Buffer adopt(void* handle) = 0;
+  /// Whether the vendor's library does this, and does it right.
+  virtual bool offers(const Call& call) = 0;
   /// Queue 0 is the default stream's.
   virtual std::unique_ptr<Queue> make_queue(std::uint32_t index) = 0;
   /// Needed only where buffers have no `host`.

@@ -20,14 +20,22 @@ bool may_share_bytes(const Tensor& a, const Tensor& b) {
          second.offset < first.offset + a.layout().extent() * itemsize(a.dtype());
 }
 
-Traversal::Traversal(std::span<const Tensor* const> tensors) {
+Traversal::Traversal(std::span<const Tensor* const> tensors, std::vector<Axis> given)
+    : axes(std::move(given)) {
+  std::erase_if(axes, [](const Axis& axis) { return axis.size == 1; });
+  for (std::size_t k = 0; k < tensors.size(); ++k) {
+    if (tensors[k] != nullptr) offsets[k] = address_of(*tensors[k]).offset;
+  }
+}
+
+Traversal::Traversal(std::span<const Tensor* const> tensors) : Traversal(tensors, {}) {
   const Dims& shape = tensors[0]->shape();
-  for (std::size_t k = 0; k < tensors.size(); ++k) offsets[k] = address_of(*tensors[k]).offset;
   axes.reserve(shape.size() + 1);
   for (std::size_t d = shape.size(); d-- > 0;) {
     if (shape[d] == 1) continue;
     Axis& axis = axes.emplace_back(Axis{static_cast<std::uint64_t>(shape[d]), {}});
     for (std::size_t k = 0; k < tensors.size(); ++k) {
+      if (tensors[k] == nullptr) continue;
       axis.strides[k] = tensors[k]->strides()[d] * itemsize(tensors[k]->dtype());
     }
   }

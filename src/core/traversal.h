@@ -25,8 +25,10 @@ struct Traversal {
   };
 
   /// Orders the axes by the first tensor's strides and merges those that all tensors allow.
-  /// The tensors are not empty.
+  /// The tensors are not empty, and any but the first may be null.
   explicit Traversal(std::span<const Tensor* const> tensors);
+  /// Takes the axes as given, from each tensor's first element.
+  Traversal(std::span<const Tensor* const> tensors, std::vector<Axis> given);
 
   /// The largest power of two up to 16 that divides where each run along axis `first_axis - 1`
   /// begins, in every operand.

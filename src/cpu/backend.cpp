@@ -52,6 +52,8 @@ class CpuQueue final : public Queue {
   void transpose(void* /*out*/, void* /*in*/, const kernels::TransposeArgs& args) override {
     cpu::transpose(args);
   }
+  void compute(const Buffers& /*buffers*/, const ComputeArgs& args) override { cpu::compute(args); }
+  void call(const Call& call) override { cpu::multiply(call); }
 
   std::shared_ptr<Fence> submit(bool /*timed*/) override { return std::make_shared<Moment>(); }
   void wait_for(Fence& /*fence*/) override {}
@@ -110,6 +112,8 @@ class CpuBackend final : public Backend {
   Buffer adopt(void* handle) override {
     return {flat_address(handle), static_cast<std::byte*>(handle), 0};
   }
+
+  bool offers(const Call& call) override { return cpu::has_blas_for(call); }
 
   std::unique_ptr<Queue> make_queue(std::uint32_t /*index*/) override {
     return std::make_unique<CpuQueue>();

@@ -7,6 +7,11 @@ namespace tensorsmith::detail::cpu {
 void fill(const kernels::FillArgs& args);
 void copy(const kernels::CopyArgs& args);
 void transpose(const kernels::TransposeArgs& args);
+void compute(const ComputeArgs& args);
+void map(const kernels::MapArgs& args);
+
+bool has_blas_for(const Call& call);
+void multiply(const Call& call);
 
 inline constexpr std::uint32_t kTileEdge = 128;
 

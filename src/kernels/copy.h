@@ -42,6 +42,9 @@ TS_FUNCTION void cast_item(TS_DEVICE u8* out, TS_DEVICE const u8* in, TS_CONSTAN
   store_bits(out + position.at[0], width_of(to), cast_bits(bits, from, to));
 }
 
+// The side of a tile that is small enough for one GPU thread.
+enum : u32 { kThreadTileEdge = 4 };
+
 // One thread moves a whole tile of `edge` by `edge` elements.
 TS_FUNCTION void transpose_tile(TS_DEVICE u8* out, TS_DEVICE const u8* in,
                                 TS_CONSTANT TransposeArgs& args, u32 width, u32 edge, u64 item) {

@@ -1,0 +1,153 @@
+#include "core/backend.h"
+
+#import <Metal/Metal.h>
+
+#include <stdexcept>
+
+#include "commands.h"
+#include "graph_runner.h"
+#include "pool.h"
+
+namespace tensorsmith::detail {
+namespace metal {
+namespace {
+
+// In the order of ComputeArgs.
+constexpr Kernel kComputeKernels[] = {{"map", "map_items"},          {"reduce", "reduce_items"},
+                                      {"product", "multiply_items"}, {"rows", "gather_rows"},
+                                      {"rows", "scatter_rows"},      {"cell", "step_cells"}};
+static_assert(std::size(kComputeKernels) == std::variant_size_v<ComputeArgs>);
+
+class MetalQueue final : public Queue {
+ public:
+  MetalQueue(id<MTLDevice> device, Pipelines& pipelines, GraphCache& graphs)
+      : commands_(device, pipelines), runner_(device, graphs, commands_) {}
+
+  void fill_bytes(Address out, std::uint64_t size, std::uint8_t value) override {
+    pooled([&] { commands_.fill_bytes(out, size, value); });
+  }
+  void copy_bytes(Address out, Address in, std::uint64_t size) override {
+    pooled([&] { commands_.copy_bytes(out, in, size); });
+  }
+  void fill(void* out, const kernels::FillArgs& args) override {
+    pooled([&] { commands_.dispatch({"fill", "fill_runs"}, std::array{out}, args); });
+  }
+  void copy(void* out, void* in, const kernels::CopyArgs& args) override {
+    pooled([&] { commands_.copy(out, in, args); });
+  }
+  void transpose(void* out, void* in, const kernels::TransposeArgs& args) override {
+    pooled([&] { commands_.dispatch({"copy", "transpose_tiles"}, std::array{out, in}, args); });
+  }
+  void compute(const Buffers& buffers, const ComputeArgs& args) override {
+    const Kernel& kernel = kComputeKernels[args.index()];
+    pooled([&] {
+      std::visit([&](const auto& chosen) { commands_.dispatch(kernel, buffers, chosen); }, args);
+    });
+  }
+  void call(const Call& call) override {
+    pooled([&] { runner_.run(call); });
+  }
+
+  bool is_full() const override { return commands_.is_full(); }
+  std::shared_ptr<Fence> submit(bool /*timed*/) override {
+    std::shared_ptr<Fence> fence;
+    pooled([&] { fence = commands_.submit(); });
+    return fence;
+  }
+  void wait_for(Fence& fence) override {
+    pooled([&] { commands_.wait_for(fence); });
+  }
+
+ private:
+  Commands commands_;
+  GraphRunner runner_;
+};
+
+// Shared buffers are only coherent, and only fast, where the GPU has no memory of its own.
+id<MTLDevice> find_device() {
+  // Unlike MTLCreateSystemDefaultDevice, this works in a process with no window server.
+  for (id<MTLDevice> device in MTLCopyAllDevices()) {
+    if (device.hasUnifiedMemory) return device;
+  }
+  return nil;
+}
+
+class MetalBackend final : public Backend {
+ public:
+  MetalBackend() : device_(find_device()), pipelines_(device_) {}
+
+  Traits traits() const override {
+    @autoreleasepool {
+      const std::uint64_t advised = device_.recommendedMaxWorkingSetSize;
+      return {.name = device_.name.UTF8String,
+              .asynchronous = true,
+              .byte_alignment = 4,
+              .max_buffer_size = device_.maxBufferLength,
+              .advised_memory = advised,
+              .memory_limit = advised + advised / 2,
+              .tile_edge = kernels::kThreadTileEdge,
+              .has_float64 = false};
+    }
+  }
+
+  std::optional<Buffer> allocate(std::uint64_t size) override {
+    @autoreleasepool {
+      id<MTLBuffer> buffer = [device_ newBufferWithLength:size options:MTLResourceStorageModeShared];
+      if (buffer == nil) return std::nullopt;
+      auto* host = static_cast<std::byte*>(buffer.contents);
+      return Buffer{{(__bridge_retained void*)buffer, 0}, host, size};
+    }
+  }
+
+  void release(const Buffer& buffer) noexcept override {
+    @autoreleasepool {
+      [[maybe_unused]] id<MTLBuffer> owned = (__bridge_transfer id<MTLBuffer>)buffer.address.buffer;
+    }
+  }
+
+  Buffer adopt(void* handle) override {
+    Buffer adopted;
+    pooled([&] {
+      id<MTLBuffer> buffer = buffer_of(handle);
+      if (buffer.storageMode != MTLStorageModeShared) {
+        throw std::invalid_argument(
+            "from_dlpack: the Metal buffer is not Shared; pass a copy of the tensor on the cpu");
+      }
+      adopted = {{handle, 0}, static_cast<std::byte*>(buffer.contents), buffer.length};
+    });
+    return adopted;
+  }
+
+  bool offers(const Call& call) override { return is_safe_for_graph(call); }
+
+  std::unique_ptr<Queue> make_queue(std::uint32_t /*index*/) override {
+    std::unique_ptr<Queue> queue;
+    pooled([&] { queue = std::make_unique<MetalQueue>(device_, pipelines_, graphs_); });
+    return queue;
+  }
+
+ private:
+  id<MTLDevice> device_;
+  Pipelines pipelines_;
+  GraphCache graphs_;
+};
+
+Driver::Census discover() {
+  @autoreleasepool {
+    if (find_device() != nil) return {1, {}};
+    return {0, "this Mac has no GPU with unified memory, as Apple silicon has"};
+  }
+}
+
+std::unique_ptr<Backend> open_device(int /*index*/) {
+  @autoreleasepool {
+    return std::make_unique<MetalBackend>();
+  }
+}
+
+}  // namespace
+}  // namespace metal
+
+Driver metal_driver() { return {metal::discover, metal::open_device, TENSORSMITH_METAL_IS_SIMULATED}; }
+
+}  // namespace tensorsmith::detail

@@ -1,0 +1,117 @@
+#include "casters.h"
+
+#include <cstring>
+
+#include "core/shared_library.h"
+#include "core/text.h"
+#include "tensorsmith/error.h"
+
+namespace tensorsmith::python {
+namespace {
+
+// Messages hold names from files, which need not be UTF-8.
+void raise(py::handle type, const char* message) {
+  const auto decoded = py::reinterpret_steal<py::object>(
+      PyUnicode_DecodeUTF8(message, static_cast<Py_ssize_t>(std::strlen(message)), "backslashreplace"));
+  PyErr_SetObject(type.ptr(), decoded.ptr());
+}
+
+template <typename Exception>
+py::handle bind_error(py::module_& module, const char* name, py::handle base, const char* doc) {
+  static const py::handle type =
+      PyErr_NewExceptionWithDoc(detail::text("tensorsmith.", name).c_str(), doc, base.ptr(), nullptr);
+  module.attr(name) = type;
+  py::register_local_exception_translator([](std::exception_ptr thrown) {
+    try {
+      std::rethrow_exception(std::move(thrown));
+    } catch (const Exception& error) {
+      raise(type, error.what());
+    }
+  });
+  return type;
+}
+
+void bind_errors(py::module_& module) {
+  const py::handle base = bind_error<Error>(module, "Error", PyExc_RuntimeError,
+                                            "The base of tensorsmith's own failures.");
+  bind_error<CheckpointError>(module, "CheckpointError", base, "A file is damaged, incomplete or not a checkpoint.");
+  bind_error<DeviceMismatchError>(module, "DeviceMismatchError", base,
+                                  "The arguments of one operation are on different devices.");
+  bind_error<DeviceUnavailableError>(module, "DeviceUnavailableError", base,
+                                     "A device is absent from this machine, this build or this process.");
+  bind_error<OutOfMemoryError>(module, "OutOfMemoryError", base,
+                               "A device has no room for a request, even with its cache emptied.");
+  py::register_local_exception_translator([](std::exception_ptr thrown) {
+    try {
+      std::rethrow_exception(std::move(thrown));
+    } catch (const DTypeError& error) {
+      raise(PyExc_TypeError, error.what());
+    } catch (const std::filesystem::filesystem_error& error) {
+      errno = error.code().value();
+      PyErr_SetFromErrnoWithFilename(PyExc_OSError, error.path1().c_str());
+    }
+  });
+}
+
+}  // namespace
+
+Registered& registered() {
+  static Registered classes;
+  return classes;
+}
+
+std::optional<Scalar> scalar_from(py::handle number) {
+  PyObject* object = number.ptr();
+  if (PyBool_Check(object)) return Scalar(object == Py_True);
+  if (PyFloat_Check(object)) return Scalar(PyFloat_AsDouble(object));
+  if (PyComplex_Check(object)) return Scalar(number.cast<std::complex<double>>());
+  if (PyLong_Check(object)) {
+    int overflow = 0;
+    const std::int64_t value = PyLong_AsLongLongAndOverflow(object, &overflow);
+    if (overflow == 0) return Scalar(value);
+    const std::uint64_t large = PyLong_AsUnsignedLongLong(object);
+    if (PyErr_Occurred() == nullptr) return Scalar(large);
+    PyErr_Clear();
+    throw py::value_error("an integer does not fit in 64 bits; pass it as a float");
+  }
+  // NumPy's scalars, and tensors with no dimensions.
+  if (!py::getattr(number, "ndim", py::none()).equal(py::int_(0))) return std::nullopt;
+  const py::object item = number.attr("item")();
+  return py::hasattr(item, "ndim") ? std::nullopt : scalar_from(item);
+}
+
+detail::autograd::Input input_from(py::handle argument) {
+  if (py::isinstance<Variable>(argument)) return &argument.cast<const Variable&>();
+  if (const std::optional<Scalar> scalar = scalar_from(argument)) return *scalar;
+  throw py::type_error(detail::text("expected a tensorsmith tensor or a number, not ", Py_TYPE(argument.ptr())->tp_name,
+                                    "; convert it with tensorsmith.tensor()"));
+}
+
+}  // namespace tensorsmith::python
+
+PYBIND11_MODULE(_core, module) {
+  using namespace tensorsmith;
+  using namespace tensorsmith::python;
+  module.attr("__version__") = TENSORSMITH_VERSION;
+  bind_errors(module);
+  module.def("describe_dtypes", [] {
+    py::list described;
+    for (int code = 0; code < detail::kDTypeCount; ++code) {
+      const auto dtype = static_cast<DType>(code);
+      described.append(py::make_tuple(name(dtype), itemsize(dtype), is_floating_point(dtype),
+                                      is_complex(dtype), detail::is_numeric(dtype)));
+    }
+    return described;
+  });
+  module.def("register_types", [](const std::array<py::handle, detail::kDTypeCount>& dtypes, py::handle make_device) {
+    for (std::size_t i = 0; i < dtypes.size(); ++i) registered().dtypes[i] = dtypes[i].inc_ref().ptr();
+    registered().make_device = make_device.inc_ref().ptr();
+  });
+  module.def("register_tensor", [](py::handle type) { registered().tensor = type.inc_ref().ptr(); });
+  module.def("add_library_folder", &detail::add_library_folder);
+  bind_devices(module);
+  bind_tensor(module);
+  bind_operations(module);
+  bind_exchange(module);
+  bind_serializer(module);
+}

@@ -1,0 +1,62 @@
+"""The `tensorsmith` command."""
+
+from __future__ import annotations
+
+import argparse
+import os
+import sys
+import warnings
+from collections.abc import Sequence
+
+from .. import _core
+from .._io.faults import printable
+from . import convert, diff, doctor, inspect, verify
+
+_EXIT_CODES = "Exit status: 0 if all is well, 1 if a check found something, 2 if the command could not run."
+
+
+def _parser() -> argparse.ArgumentParser:
+    parser = argparse.ArgumentParser(
+        prog="tensorsmith", description="Works on PyTorch and safetensors checkpoints, running none of their code.", epilog=_EXIT_CODES
+    )
+    parser.add_argument("--version", action="version", version=f"tensorsmith {_core.__version__}")
+    parser.add_argument("--cmake-dir", action="store_true", help="print the folder for CMake's tensorsmith_DIR")
+    commands = parser.add_subparsers(title="commands")
+    for module in (inspect, verify, convert, diff, doctor):
+        command = commands.add_parser(
+            module.__name__.rpartition(".")[2], help=module.__doc__, description=module.__doc__, epilog=_EXIT_CODES
+        )
+        module.add_arguments(command)
+        command.set_defaults(run=module.run)
+    return parser
+
+
+def main(argv: Sequence[str] | None = None) -> int:
+    parser = _parser()
+    arguments = parser.parse_args(argv)
+    if arguments.cmake_dir:
+        print(os.path.join(os.path.dirname(_core.__file__), "lib", "cmake", "tensorsmith"))
+        return 0
+    if not hasattr(arguments, "run"):
+        parser.print_help(sys.stderr)
+        return 2
+    if hasattr(sys.stdout, "reconfigure"):
+        sys.stdout.reconfigure(errors="backslashreplace")
+    try:
+        with warnings.catch_warnings():
+            warnings.showwarning = lambda message, *_: _complain(f"warning: {message}")  # type: ignore[assignment]
+            status = int(arguments.run(arguments))
+        sys.stdout.flush()
+    except BrokenPipeError:
+        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())  # or Python's last flush fails too
+        return 141
+    except KeyboardInterrupt:
+        return 130
+    except (_core.Error, OSError, LookupError, TypeError, ValueError, MemoryError) as failure:
+        _complain(str(failure.args[0] if isinstance(failure, KeyError) else failure))
+        return 2
+    return status
+
+
+def _complain(message: str) -> None:
+    print(f"tensorsmith: {printable(message)}", file=sys.stderr)

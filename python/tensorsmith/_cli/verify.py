@@ -1,0 +1,55 @@
+"""Check a checkpoint's checksums, and look for tensors that hold NaN or Inf or are all zero."""
+
+from __future__ import annotations
+
+import argparse
+
+from .._core import CheckpointError
+from .._io import lazy
+from .._io.faults import printable
+from .._io.reader import check_checksums
+from .._tensor import Tensor
+from .common import as_reals, pieces, with_progress
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument("file")
+    parser.add_argument("--strict", action="store_true", help="fail on any all-zero tensor, not only when all are")
+
+
+def _findings(tensor: Tensor) -> list[str]:
+    # A repeated element is looked at once, however large its tensor claims to be.
+    for dim, stride in enumerate(tensor.stride()):
+        tensor = tensor.narrow(dim, 0, 1) if stride == 0 else tensor
+    nans = infinities = nonzeros = 0
+    for values in map(as_reals, pieces(tensor)):
+        nonzeros += bool(values.any())
+        if not values.isfinite().all():
+            nans += int((values != values).sum())  # noqa: PLR0124
+            infinities += int((values.abs() == float("inf")).sum())
+    counted = {f"{nans} NaN": nans, f"{infinities} Inf": infinities, "all zero": not nonzeros}
+    return [finding for finding, present in counted.items() if present]
+
+
+def run(arguments: argparse.Namespace) -> int:
+    try:
+        with lazy.open(arguments.file) as checkpoint:
+            checked, unchecked = check_checksums(checkpoint._archive.storages, True)
+        with lazy.open(arguments.file, verify=False) as checkpoint:
+            described = {name: checkpoint.get_slice(name) for name in checkpoint}
+            names = [name for name, entry in described.items() if entry.location != "meta" and entry.shape.numel()]
+            findings = {name: _findings(checkpoint[name]) for name in with_progress(checkpoint, names, "examining")}
+    except CheckpointError as fault:
+        print(printable(f"FAILED: {fault}"))
+        return 1
+    for name, found in findings.items():
+        if found:
+            print(printable(f"{name}: {', '.join(found)}"))
+    zero = sum(found == ["all zero"] for found in findings.values())
+    not_finite = sum(map(bool, findings.values())) - zero
+    failed = not_finite > 0 or (zero > 0 and (arguments.strict or zero == len(findings)))
+    print(
+        f"{'FAILED' if failed else 'OK'}: {len(findings)} tensors, {not_finite} not finite, {zero} all zero; "
+        f"{checked} checksums match, and {unchecked} storages have none"
+    )
+    return int(failed)

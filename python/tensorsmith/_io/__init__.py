@@ -1,0 +1,1 @@
+"""Checkpoints: containers, pickles and device remapping. Tensor bytes stay in the core."""

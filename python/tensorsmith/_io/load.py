@@ -1,0 +1,78 @@
+from __future__ import annotations
+
+import contextlib
+import gc
+from collections.abc import Iterable, Iterator
+from typing import Any
+
+from .. import _types
+from .allowed import Allowed
+from .containers import parse
+from .faults import blaming
+from .frameworks import default_location, framework_named
+from .placement import MapLocation, Placement
+from .progress import Progress
+from .reader import Reader
+from .realizer import Realizer
+from .sources import FileLike, as_path, is_seekable
+
+
+def floating_dtype(given: object) -> _types.dtype | None:
+    dtype = None if given is None else _types.as_dtype(given)
+    if dtype is not None and not (dtype.is_floating_point and dtype._is_numeric):
+        raise TypeError(f"dtype= casts floating tensors to a floating type, which {dtype} is not")
+    return dtype
+
+
+@contextlib.contextmanager
+def _without_collections() -> Iterator[None]:
+    """A load makes many objects and no garbage, so the collector would only slow it down."""
+    was_enabled = gc.isenabled()
+    gc.disable()
+    try:
+        yield
+    finally:
+        if was_enabled:
+            gc.enable()
+
+
+def load(
+    f: FileLike,
+    map_location: MapLocation = None,
+    *,
+    framework: str | None = None,
+    dtype: Any = None,
+    mmap: bool | None = False,
+    verify: bool = True,
+    allow: Iterable[Any] = (),
+    progress: Progress = None,
+    weights_only: bool | None = True,
+) -> Any:
+    """Loads a checkpoint of any format from a path, a folder or a binary file. It runs no code.
+
+    map_location: as PyTorch's, or "auto" for the best device present.
+    framework: "torch", "numpy", "mlx" or "jax" gives that library's arrays.
+    dtype: casts floating tensors as they are read.
+    mmap: maps cpu storages privately instead of reading them, where the file allows it.
+    verify: checks the file's checksums, which with `mmap` reads every byte once.
+    allow: classes, functions or their dotted names to build for real. Others become Opaque.
+    progress: True for a bar on a terminal, or a function of (bytes done, bytes in all).
+    weights_only: accepted for PyTorch's callers. It changes nothing.
+    """
+    fallback = default_location(framework)
+    allowed = Allowed(allow)
+    cast = floating_dtype(dtype)
+    with _without_collections():
+        archive = parse(f, verify)
+        try:
+            placement = Placement(fallback if map_location is None else map_location, archive.name)
+            reader = Reader(placement, cast, bool(mmap), verify)
+            realizer = Realizer(framework_named(framework, reader), allowed, archive.budget)
+            reader.read(archive.storages, progress)
+            with blaming(archive.name):
+                loaded = realizer.realize(archive.root)
+        finally:
+            archive.release()
+    if as_path(f) is None and is_seekable(f):
+        f.seek(archive.end)  # type: ignore[union-attr, arg-type]
+    return loaded

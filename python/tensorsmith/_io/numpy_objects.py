@@ -1,0 +1,89 @@
+"""NumPy's dtypes, scalars and arrays. They are built from checked values, not by NumPy's own
+unpickling, which trusts its input."""
+
+from __future__ import annotations
+
+import math
+import re
+from typing import Any
+
+import numpy as np
+
+from .._types import as_dtype
+from .faults import Budget, Damaged
+from .graph import Archive, Extent, StorageView, StoredBytes, StoredTensor
+from .python_objects import NotPlain, as_bytes, expect
+from .sources import of_bytes
+
+_CODE = re.compile(r"[biufcSUVOMm]\d{0,9}")
+
+
+def _dtype(code: Any, state: Any) -> Any:
+    if type(code) is not str or not _CODE.fullmatch(code) or type(state) is not tuple:
+        raise NotPlain
+    order, subarray, names, fields = state[1:5]
+    if code[0] in "Mm":
+        unit, count = state[8][1][:2]
+        code += "" if as_bytes(unit) == b"generic" else f"[{count:d}{as_bytes(unit).decode()}]"
+    dtype = np.dtype("O" if code[0] == "O" else code)
+    if subarray is not None:
+        dtype = np.dtype((_checked(subarray[0]), subarray[1]))
+    elif names is not None:
+        formats = [_checked(fields[name][0]) for name in expect(names, str)]
+        offsets = [fields[name][1] for name in names]
+        dtype = np.dtype({"names": names, "formats": formats, "offsets": offsets, "itemsize": state[5]})
+    if dtype.hasobject and code[0] != "O":
+        raise NotPlain
+    return dtype.newbyteorder(order) if order == ">" else dtype
+
+
+def _checked(dtype: Any) -> Any:
+    if not isinstance(dtype, np.dtype):
+        raise NotPlain
+    return dtype
+
+
+def _array(content: Any, dtype: Any, shape: Any, order: str, budget: Budget) -> Any:
+    if len(shape) > 64:
+        raise NotPlain
+    count = math.prod(expect(tuple(shape), int))
+    budget.spend(len(content))
+    if _checked(dtype).hasobject:
+        if len(content) != count:
+            raise Damaged("a NumPy array's data does not match its shape")
+        array = np.empty(count, dtype)
+        for i, element in enumerate(content):
+            array[i] = element
+        return array.reshape(shape)
+    data = bytearray(as_bytes(content))
+    if len(data) != count * dtype.itemsize:
+        raise Damaged("a NumPy array's data does not match its shape")
+    return np.ndarray(shape, dtype, data, order="F" if order == "F" else "C").copy(order="K")
+
+
+def build(name: str, args: tuple[Any, ...], state: Any, budget: Budget) -> Any:
+    if name == "dtype":
+        budget.spend(len(state[4] or ()) if type(state) is tuple else 0)
+        return _dtype(args[0], state)
+    if name == "scalar":
+        return _array(args[1], args[0], (), "C", budget)[()]
+    if name == "_frombuffer":
+        array = _array(args[0], args[1], args[2], args[3], budget)
+        return array.transpose(args[4]) if len(args) > 4 and args[4] is not None else array
+    if args[0].name != "numpy.ndarray":
+        raise NotPlain
+    shape, dtype, is_fortran, content = state[-4:]
+    return _array(content, dtype, shape, "F" if is_fortran else "C", budget)
+
+
+def array_as_stored(archive: Archive, node: Any) -> StoredTensor:
+    """The data of a tensor that was saved as an array, from a device with no storages."""
+    shape, dtype_node, is_fortran, content = node.state[-4:]
+    dtype = _dtype(dtype_node.args[0], dtype_node.state[:5])
+    array = _array(content, dtype, shape, "F" if is_fortran else "C", archive.budget)
+    array = array.astype(dtype.newbyteorder("="), order="C")
+    element = as_dtype(array.dtype)
+    stored = StoredBytes(Extent(of_bytes(array.tobytes(), archive.name), 0, array.nbytes, "an array"), element, "cpu")
+    archive.storages.append(stored)
+    strides = [stride // array.itemsize for stride in array.strides]
+    return StoredTensor(StorageView(stored, element, 0, array.nbytes), element, 0, shape, strides)

@@ -1,0 +1,111 @@
+"""Where each storage goes: `map_location`, and the registry of packages."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Mapping
+from typing import Any, NamedTuple
+
+from .. import _core
+from .._core import DeviceUnavailableError
+from .._storage import UntypedStorage, wrap_storage
+from .._types import DeviceLike, device_name
+from .faults import shown
+
+MapLocation = DeviceLike | Mapping[Any, Any] | Callable[[UntypedStorage, str], Any] | None
+
+# PyTorch's priorities for the devices that we have.
+_OWN_PRIORITIES = {"cpu": 10, "cuda": 20, "mps": 21, "meta": 22, "auto": 22}
+
+
+class _Package(NamedTuple):
+    priority: int
+    tagger: Callable[[UntypedStorage], str | None]
+    deserializer: Callable[[UntypedStorage, str], UntypedStorage | None]
+
+
+_packages: list[_Package] = []
+
+
+def register_package(
+    priority: int,
+    tagger: Callable[[UntypedStorage], str | None],
+    deserializer: Callable[[UntypedStorage, str], UntypedStorage | None],
+) -> None:
+    """Adds a kind of location, as torch.serialization.register_package does.
+
+    On saving, `tagger(storage)` gives its location's tag or None. On loading,
+    `deserializer(cpu_storage, tag)` gives the placed storage or None. The lowest priority is asked
+    first; cpu has 10, cuda 20, mps 21 and meta 22.
+    """
+    _packages.append(_Package(priority, tagger, deserializer))
+    _packages.sort(key=lambda package: package.priority)
+
+
+def _packages_before(location: str) -> list[_Package]:
+    own = _OWN_PRIORITIES.get(location.partition(":")[0])
+    return [package for package in _packages if own is None or package.priority < own]
+
+
+def tag_of(storage: _core.Storage, device: str) -> str:
+    for package in _packages_before(device):
+        if tag := package.tagger(wrap_storage(storage)):
+            return tag
+    return "mps" if device == "mps:0" else device
+
+
+class Placement:
+    def __init__(self, map_location: MapLocation, file: str) -> None:
+        self._file = file
+        self._callback = map_location if callable(map_location) else None
+        self._table: dict[str, str] = {}
+        self._everywhere: str | None = None
+        if isinstance(map_location, Mapping):
+            self._table = {device_name(tag): device_name(place) for tag, place in map_location.items()}
+        elif map_location is not None and self._callback is None:
+            self._everywhere = device_name(map_location)
+        self._first_stops: dict[str, tuple[str, bool]] = {}
+
+    def first_stop(self, tag: str) -> tuple[str, bool]:
+        """The device to read a storage onto, and whether `finish` must then see it."""
+        if tag not in self._first_stops:
+            location = self._location(tag)
+            is_asked = self._callback is not None or bool(_packages_before(location))
+            self._first_stops[tag] = ("cpu" if is_asked else self._checked(location, tag)), is_asked
+        return self._first_stops[tag]
+
+    def finish(self, held: _core.Storage, tag: str) -> _core.Storage:
+        storage = wrap_storage(held)
+        location = self._location(tag)
+        placed = self._callback(storage, tag) if self._callback else None
+        for package in _packages_before(location):
+            placed = package.deserializer(storage, location) if placed is None else placed
+        if placed is None:
+            return held.to(self._checked(location, tag), False)
+        if not isinstance(placed, UntypedStorage):
+            return held.to(self._checked(device_name(placed), tag), False)
+        if placed.nbytes() != storage.nbytes():
+            raise ValueError(f"map_location returned {placed.nbytes()} bytes for a storage of {storage.nbytes()}")
+        return placed._bytes
+
+    def _location(self, tag: str) -> str:
+        kind, _, index = tag.partition(":")
+        for spelling in (tag, f"{kind}:{index or 0}", kind):
+            if spelling in self._table:
+                return self._table[spelling]
+        return self._everywhere or tag
+
+    def _checked(self, location: str, tag: str) -> str:
+        is_from_file = location == tag and self._everywhere is None
+        try:
+            why = _core.why_unavailable(location)
+        except ValueError:
+            if not is_from_file:
+                raise
+            why = "tensorsmith has no such device"
+        if why is None:
+            return str(_core.resolve_device(location))
+        subject = f"holds tensors tagged '{shown(tag)}', which" if is_from_file else f"cannot go to '{location}', which"
+        raise DeviceUnavailableError(
+            f"{self._file} {subject} is not available: {why}. "
+            'Pass map_location="cpu", or "auto" for the best device present'
+        )

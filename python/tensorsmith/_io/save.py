@@ -1,0 +1,123 @@
+from __future__ import annotations
+
+import contextlib
+import io
+import pickle
+from collections.abc import Iterator, Mapping
+from typing import Any
+
+from .. import _core
+from .._interop import adopt, is_foreign
+from .._tensor import Tensor
+from .pickler import Pickler
+from .progress import Progress, Report, reporting
+from .sources import FileLike, as_path
+from .torch_names import ARRAY_KEYS_RECORD
+from .zip_writer import write_zip
+
+
+def save(
+    obj: Any,
+    f: FileLike,
+    *,
+    format: str | None = None,
+    durable: bool = True,
+    metadata: Mapping[str, str] | None = None,
+    max_shard_size: int | None = None,
+    progress: Progress = None,
+) -> None:
+    """Saves an object to a path, atomically, or to a binary file.
+
+    Its tensors may be ours, PyTorch's, NumPy's, MLX's or JAX's, on any device.
+
+    format: "zip", as torch.save writes, or "safetensors". By default it follows the suffix.
+    durable: whether the data reaches the disk before it replaces an older file.
+    metadata: text for a safetensors header.
+    max_shard_size: above this many bytes, safetensors are written as shards and an index.
+    progress: True for a bar on a terminal, or a function of (bytes done, bytes in all).
+    """
+    chosen = chosen_format(f, format)
+    if chosen == "zip" and (metadata is not None or max_shard_size is not None):
+        raise ValueError("metadata and max_shard_size are for format='safetensors'")
+    with reporting(progress, "saving") as report:
+        if chosen == "zip":
+            save_zip(obj, f, durable, report)
+        else:
+            _save_safetensors(_named_tensors(obj), f, dict(metadata or {}), max_shard_size, durable, report)
+
+
+def chosen_format(f: FileLike, format: str | None) -> str:
+    if format not in (None, "zip", "safetensors"):
+        raise ValueError(f"format is 'zip' or 'safetensors', not {format!r}")
+    name = as_path(f) or as_path(getattr(f, "name", None)) or ""
+    return format or ("safetensors" if name.lower().endswith(".safetensors") else "zip")
+
+
+@contextlib.contextmanager
+def _sink_for(f: Any, durable: bool) -> Iterator[_core.Sink]:
+    path = as_path(f)
+    if path is not None:
+        file = _core.AtomicFile(path, durable)
+        try:
+            yield file
+            file.commit()
+        finally:
+            file.discard()
+        return
+    if isinstance(f, io.TextIOBase) or not hasattr(f, "write"):
+        raise TypeError(f"expected a path or a file opened with 'wb', not {type(f).__name__}")
+
+    def write_all(content: bytes) -> None:
+        while content:
+            written = f.write(content)
+            if written == 0 or (written is None and isinstance(f, io.RawIOBase)):
+                raise OSError("the file object takes no more bytes; save to one that blocks")
+            content = b"" if written is None else content[written:]
+
+    yield _core.CallbackSink(write_all)
+    if hasattr(f, "flush"):
+        f.flush()
+
+
+def save_zip(obj: Any, f: FileLike, durable: bool, report: Report | None, location: str | None = None) -> None:
+    """With a `location`, every storage is tagged with it."""
+    pickler = Pickler(location)
+    try:
+        pickled, storages = pickler.run(obj)
+    except RecursionError:
+        raise ValueError("the object nests too deeply to be saved; flatten it") from None
+    except (pickle.PicklingError, AttributeError) as refusal:
+        raise TypeError(f"the object cannot be saved: {refusal}; leave that part out") from refusal
+    records: dict[str, bytes | _core.Storage] = {"data.pkl": pickled, "byteorder": b"little"}
+    records |= {f"data/{storage.key}": storage.held for storage in storages}
+    records["version"] = b"3\n"
+    if pickler.array_keys:
+        records[ARRAY_KEYS_RECORD] = " ".join(pickler.array_keys).encode()
+    with _sink_for(f, durable) as sink:
+        write_zip(sink, records, report)
+
+
+def _named_tensors(obj: Any) -> list[tuple[str, Tensor]]:
+    remedy = "safetensors holds one dict of named tensors; flatten it, or use format='zip'"
+    if not isinstance(obj, Mapping):
+        raise TypeError(f"cannot save a {type(obj).__name__}: {remedy}")
+    named = list(obj.items())
+    for name, value in named:
+        if not isinstance(name, str) or not (isinstance(value, Tensor) or is_foreign(value)):
+            raise TypeError(f"cannot save {name!r}, a {type(value).__name__}: {remedy}")
+    return [(name, adopt(value)) for name, value in named]
+
+
+def _save_safetensors(
+    tensors: list[tuple[str, Tensor]], f: FileLike, metadata: dict[str, str], max_shard_size: int | None, durable: bool, report: Report | None
+) -> None:
+    if not all(isinstance(text, str) for pair in metadata.items() for text in pair):
+        raise TypeError("safetensors metadata maps text to text; convert the rest with str()")
+    path = as_path(f)
+    if max_shard_size is not None and (path is None or max_shard_size <= 0):
+        raise ValueError("max_shard_size needs a path, and a number of bytes above 0")
+    if path is not None:
+        _core.save_safetensors(path, tensors, metadata, max_shard_size or 0, durable, report)
+        return
+    with _sink_for(f, durable) as sink:
+        _core.write_safetensors(sink, tensors, metadata, report)

@@ -1,0 +1,105 @@
+"""framework="torch": real PyTorch objects over our storages."""
+
+from __future__ import annotations
+
+import warnings
+from typing import Any
+
+import torch
+
+from .. import _core, _types
+from .._interop.torch import bytes_to_torch, view_in_torch
+from .._records import NestedTensor, QuantizedTensor, Record, SparseTensor
+from .._types import LAYOUTS
+from .faults import Damaged, blameless, shown
+from .frameworks import Reading, can_require_grad
+from .graph import StorageView, StoredTensor
+from .reader import Reader
+
+
+class Torch(Reading):
+    keeps_attributes = True
+
+    def __init__(self, reader: Reader) -> None:
+        super().__init__(reader)
+        # Holds each storage too, so that no other takes its identity.
+        self._bases: dict[int, tuple[_core.Storage, Any]] = {}
+
+    def _base(self, held: _core.Storage) -> Any:
+        if held.identity() not in self._bases:
+            self._bases[held.identity()] = held, bytes_to_torch(held)
+        return self._bases[held.identity()][1]
+
+    def tensor(self, node: StoredTensor, subclass: Any) -> Any:
+        ours = self._reader.tensor(node)
+        with blameless():
+            tensor = view_in_torch(self._base(ours._storage()), ours)
+        requires_grad = can_require_grad(node, ours)
+        if isinstance(subclass, type) and issubclass(subclass, torch.Tensor):
+            tensor = tensor.as_subclass(subclass).detach()
+        if node.is_parameter:
+            return torch.nn.Parameter(tensor, requires_grad)
+        return tensor.requires_grad_() if requires_grad else tensor
+
+    def storage(self, view: StorageView) -> Any:
+        base = self._base(self._bytes_of(view))
+        untyped = (base.clone() if base.storage_offset() else base).untyped_storage()
+        with warnings.catch_warnings():
+            warnings.simplefilter("ignore")  # It is deprecated, but it is what torch.load gives.
+            return torch.TypedStorage(wrap_storage=untyped, dtype=self.constant(view.dtype))
+
+    def constant(self, constant: _types.Constant) -> Any:
+        return getattr(torch, constant._name, constant)
+
+    def size(self, sizes: tuple[int, ...]) -> Any:
+        return torch.Size(sizes)
+
+    def device(self, device: _types.device) -> Any:
+        try:
+            return torch.device(str(device))
+        except RuntimeError:  # a type that only a plug-in adds
+            return device
+
+    def record(self, record: Record) -> Any:
+        try:
+            if isinstance(record, SparseTensor):
+                return _sparse(record)
+            if isinstance(record, QuantizedTensor):
+                return _quantized(record)
+            assert isinstance(record, NestedTensor)
+            if record.layout == self.constant(LAYOUTS["jagged"]):
+                return torch.nested.nested_tensor_from_jagged(
+                    *(record.parts.get(name) for name in ("values", "offsets", "lengths")),
+                    jagged_dim=record.parts.get("_ragged_idx", 1),
+                ).requires_grad_(bool(record.parts.get("requires_grad")))
+            return torch._utils._rebuild_nested_tensor(*record.parts.values())
+        except RuntimeError as refusal:
+            raise Damaged(f"PyTorch refuses a {type(record).__name__} in it ({shown(str(refusal))})") from refusal
+
+
+def _sparse(record: Any) -> Any:
+    parts = *record.indices, record.values, record.shape
+    if len(record.indices) == 1:
+        return torch.sparse_coo_tensor(*parts, is_coalesced=record.is_coalesced, check_invariants=True)
+    return torch.sparse_compressed_tensor(*parts, layout=record.layout, check_invariants=True)
+
+
+def _quantized(record: Any) -> Any:
+    data = record.data
+    options = {"dtype": record.dtype, "device": data.device}
+    if record.axis is None:
+        tensor = torch._empty_affine_quantized(record.shape, scale=record.scale, zero_point=record.zero_point, **options)
+    else:
+        is_list = isinstance(record.scale, list)
+        tensor = torch._empty_per_channel_affine_quantized(
+            record.shape,
+            scales=torch.tensor(record.scale, dtype=torch.float64, device=data.device) if is_list else record.scale,
+            zero_points=torch.as_tensor(record.zero_point, device=data.device),
+            axis=record.axis,
+            **options,
+        )
+    if data.shape == record.shape and record.dtype in (torch.qint8, torch.quint8, torch.qint32):
+        return tensor.set_(data.untyped_storage(), data.storage_offset(), data.shape, data.stride())
+    packed = torch.empty(0, dtype=torch.uint8, device=data.device).set_(tensor.untyped_storage())
+    packed[: len(data)] = data[: len(packed)]
+    return tensor

@@ -1,0 +1,26 @@
+#pragma once
+
+#include <memory>
+#include <mutex>
+#include <vector>
+
+#include "core/backend.h"
+
+namespace tensorsmith::detail::cuda {
+
+/// Lends lanes, and keeps their pinned memory for the next borrower, as pinning is slow.
+class LanePool {
+ public:
+  explicit LanePool(int device) : device_(device) {}
+  std::unique_ptr<Lane> lend();
+
+ private:
+  struct Slots;
+  class PooledLane;
+
+  int device_;
+  std::mutex mutex_;
+  std::vector<std::shared_ptr<Slots>> idle_;
+};
+
+}  // namespace tensorsmith::detail::cuda

@@ -1,0 +1,196 @@
+#include <algorithm>
+#include <limits>
+#include <numeric>
+#include <stdexcept>
+
+#include "core/checked.h"
+#include "core/dtypes.h"
+#include "core/text.h"
+#include "ops/compute.h"
+#include "tensorsmith/error.h"
+#include "tensorsmith/factories.h"
+
+namespace tensorsmith {
+
+using namespace detail;
+
+namespace {
+
+// How many elements one item of a pass folds.
+constexpr std::uint64_t kFanIn = 32;
+
+// [outer, n, inner], dense and not empty, to [outer, 1, inner] in the domain's dtype.
+Tensor fold_middle(Routine routine, Tensor in) {
+  const std::int64_t outer = in.size(0);
+  const std::int64_t inner = in.size(2);
+  const DType domain = domain_of(in.dtype());
+  Tensor result = empty({outer, 1, inner}, domain, in.device());
+  if (try_call(routine, {in}, {result})) return result;
+  const auto op = static_cast<std::uint32_t>(routine) - static_cast<std::uint32_t>(Routine::Sum);
+  for (;;) {
+    const auto parts = static_cast<std::int64_t>(ceil_div(in.size(1), kFanIn));
+    const Tensor out = parts == 1 ? result : empty({outer, parts, inner}, domain, in.device());
+    const std::uint64_t width = parts * inner;
+    const std::uint64_t in_size = itemsize(in.dtype());
+    const std::uint64_t out_size = itemsize(domain);
+    const std::uint64_t length = in.size(1) * inner * in_size;
+    const std::array<const Tensor*, 2> tensors{&out, &in};
+    const Traversal traversal(tensors, {{width, {out_size, 0, in_size}},
+                                        {static_cast<std::uint64_t>(outer), {width * out_size, length}}});
+    run_kernel(traversal, tensors,
+               kernels::ReduceArgs{{}, width * in_size, length, kernel_type(in.dtype()), kernel_type(domain), op});
+    if (parts == 1) return result;
+    in = out;
+  }
+}
+
+/// Which dimensions a reduction removes, and what remains.
+class Reducer {
+ public:
+  Reducer(std::string_view operation, const Tensor& input, const Dims& dims, bool keepdim, Out out)
+      : operation_(operation), out_(out) {
+    check_arguments(operation, {{"input", &input}}, out);
+    const Dims wrapped = wrap_dims(operation, dims, input.dim());
+    for (std::int64_t d = 0; d < input.dim(); ++d) {
+      const bool folded = dims.empty() || std::ranges::count(wrapped, d) > 0;
+      (folded ? folded_ : kept_).push_back(d);
+      if (folded) count_ *= input.size(d);
+      if (!folded || keepdim) shape_.push_back(folded ? 1 : input.size(d));
+    }
+  }
+
+  std::int64_t count() const { return count_; }
+  void expect(DType dtype) const { check_out(operation_, out_, shape_, dtype); }
+  Tensor finish(const Tensor& result, DType dtype) const { return deliver(result.to(dtype), out_); }
+
+  void refuse_empty() const {
+    if (count_ > 0) return;
+    throw std::out_of_range(text(operation_, ": a dimension of size 0 has no extreme value"));
+  }
+
+  Tensor fold(Routine routine, const Tensor& input) const {
+    if (input.numel() == 0) return zeros(shape_, domain_of(input.dtype()), input.device());
+    return fold_middle(routine, as_three(input)).view(shape_);
+  }
+
+ private:
+  Tensor as_three(const Tensor& input) const {
+    if (count_ == input.numel() && input.layout().is_dense()) {
+      return {input.storage(), input.dtype(), Layout({1, count_, 1}, {count_, 1, 1}, input.storage_offset())};
+    }
+    const bool adjacent = folded_.back() - folded_.front() + 1 == std::ssize(folded_);
+    if (adjacent && input.is_contiguous()) {
+      const auto* sizes = input.shape().data();
+      return input.view({std::accumulate(sizes, sizes + folded_[0], std::int64_t{1}, std::multiplies()), count_, -1});
+    }
+    Dims order = folded_;
+    order.insert(order.end(), kept_.begin(), kept_.end());
+    return input.permute(order).contiguous().view({1, count_, -1});
+  }
+
+  std::string_view operation_;
+  Out out_;
+  Dims folded_;
+  Dims kept_;
+  Dims shape_;
+  std::int64_t count_ = 1;
+};
+
+Tensor extreme(std::string_view operation, Routine routine, const Tensor& input, const Dims& dims,
+               bool keepdim, Out out) {
+  const Reducer reducer(operation, input, dims, keepdim, out);
+  reducer.refuse_empty();
+  reducer.expect(input.dtype());
+  return reducer.finish(reducer.fold(routine, input), input.dtype());
+}
+
+Tensor quantify(std::string_view operation, Routine routine, const Tensor& input, const Dims& dims,
+                bool keepdim, Out out) {
+  const Reducer reducer(operation, input, dims, keepdim, out);
+  const DType dtype = input.dtype() == DType::UInt8 ? DType::UInt8 : DType::Bool;
+  reducer.expect(DType::Bool);
+  const Tensor result = reducer.fold(routine, input.to(DType::Bool));
+  if (reducer.count() == 0 && routine == Routine::Smallest) result.fill_(1);
+  return reducer.finish(result, dtype);
+}
+
+Tensor position_of(std::string_view operation, Routine routine, const Tensor& input,
+                   std::optional<std::int64_t> dim, bool keepdim, Out out) {
+  const Reducer reducer(operation, input, dim ? Dims{*dim} : Dims{}, keepdim, out);
+  reducer.refuse_empty();
+  reducer.expect(DType::Int64);
+  const bool along_one = dim && input.dim() > 0;
+  Dims spread = along_one ? Dims(input.dim(), 1) : input.shape();
+  if (along_one) spread[wrap_dim(operation, *dim, input.dim())] = reducer.count();
+  const Tensor positions = arange(0, reducer.count(), 1, DType::Int64, input.device()).view(spread);
+  const Tensor best = extreme(operation, routine, input, dim ? Dims{*dim} : Dims{}, true, {});
+  const Tensor found = bitwise_or(eq(input, best), ne(input, input));
+  return reducer.finish(reducer.fold(Routine::Smallest, where(found, positions, reducer.count())), DType::Int64);
+}
+
+// The input less its largest value along `dim`, so that no exponential overflows.
+Tensor shifted(std::string_view operation, const Tensor& input, std::int64_t dim, Out out) {
+  check_arguments(operation, {{"input", &input}}, out);
+  check_floating(operation, {"input", &input});
+  check_out(operation, out, input.shape(), input.dtype());
+  wrap_dim(operation, dim, input.dim());
+  const Tensor wide = input.to(domain_of(input.dtype()));
+  return input.numel() == 0 ? wide.clone() : sub(wide, amax(wide, {dim}, true));
+}
+
+}  // namespace
+
+Tensor sum(const Tensor& input, const Dims& dims, bool keepdim, std::optional<DType> dtype, Out out) {
+  const Reducer reducer("sum", input, dims, keepdim, out);
+  const DType result = dtype.value_or(is_floating_point(input.dtype()) ? input.dtype() : DType::Int64);
+  check_computable("sum", "the result", result, input.device());
+  reducer.expect(result);
+  return reducer.finish(reducer.fold(Routine::Sum, dtype ? input.to(*dtype) : input), result);
+}
+
+Tensor mean(const Tensor& input, const Dims& dims, bool keepdim, std::optional<DType> dtype, Out out) {
+  const Reducer reducer("mean", input, dims, keepdim, out);
+  const DType result = dtype.value_or(input.dtype());
+  check_computable("mean", "the result", result, input.device());
+  const Tensor cast = input.to(result);
+  check_floating("mean", {"input", &cast});
+  reducer.expect(result);
+  return reducer.finish(div(reducer.fold(Routine::Sum, cast), reducer.count()), result);
+}
+
+Tensor amax(const Tensor& input, const Dims& dims, bool keepdim, Out out) {
+  return extreme("max", Routine::Largest, input, dims, keepdim, out);
+}
+
+Tensor amin(const Tensor& input, const Dims& dims, bool keepdim, Out out) {
+  return extreme("min", Routine::Smallest, input, dims, keepdim, out);
+}
+
+Tensor any(const Tensor& input, const Dims& dims, bool keepdim, Out out) {
+  return quantify("any", Routine::Largest, input, dims, keepdim, out);
+}
+
+Tensor all(const Tensor& input, const Dims& dims, bool keepdim, Out out) {
+  return quantify("all", Routine::Smallest, input, dims, keepdim, out);
+}
+
+Tensor argmax(const Tensor& input, std::optional<std::int64_t> dim, bool keepdim, Out out) {
+  return position_of("argmax", Routine::Largest, input, dim, keepdim, out);
+}
+
+Tensor argmin(const Tensor& input, std::optional<std::int64_t> dim, bool keepdim, Out out) {
+  return position_of("argmin", Routine::Smallest, input, dim, keepdim, out);
+}
+
+Tensor softmax(const Tensor& input, std::int64_t dim, Out out) {
+  const Tensor values = shifted("softmax", input, dim, out);
+  exp(values, values);
+  return deliver(div(values, sum(values, {dim}, true), Rounding::None, values).to(input.dtype()), out);
+}
+
+Tensor log_softmax(const Tensor& input, std::int64_t dim, Out out) {
+  const Tensor values = shifted("log_softmax", input, dim, out);
+  return deliver(sub(values, log(sum(exp(values), {dim}, true)), 1, values).to(input.dtype()), out);
+}
+
+}  // namespace tensorsmith

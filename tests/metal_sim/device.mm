@@ -1,0 +1,141 @@
+// The device, its buffers and its events.
+#include <pthread.h>
+#include <sys/mman.h>
+
+#include <algorithm>
+#include <cstring>
+#include <mutex>
+
+#include "metal_sim.h"
+#include "objects.h"
+
+using metal_sim::require;
+
+namespace {
+
+constexpr std::size_t kPage = 16384;
+constexpr std::byte kPoison{0xfb};  // a huge number in every float format
+
+std::atomic<std::uint64_t> max_buffer_length = 16ULL << 30;
+std::atomic<std::uint64_t> working_set = 16ULL << 30;
+std::atomic<long> allocations_to_skip = 0;
+std::atomic<long> allocations_to_fail = 0;
+std::atomic<long> live_buffers = 0;
+bool forked = false;
+
+std::size_t whole_pages(std::size_t size) { return (size + kPage - 1) / kPage * kPage; }
+
+bool allocation_fails() {
+  return allocations_to_fail > 0 && allocations_to_skip-- <= 0 && allocations_to_fail-- > 0;
+}
+
+}  // namespace
+
+void metal_sim::check_process() { require(!forked, "Metal was used in a forked child"); }
+
+@implementation SimBuffer
+// Between two inaccessible pages. Metal's new buffers are zero, but a recycled one is not.
+- (instancetype)initWithLength:(NSUInteger)length {
+  self = [super init];
+  void* mapped = mmap(nullptr, whole_pages(length) + 2 * kPage, PROT_NONE,
+                      MAP_PRIVATE | MAP_ANONYMOUS, -1, 0);
+  require(mapped != MAP_FAILED, "the host has no memory for a buffer");
+  bytes = static_cast<std::byte*>(mapped) + kPage;
+  size = length;
+  mprotect(bytes, whole_pages(length), PROT_READ | PROT_WRITE);
+  madvise(bytes, whole_pages(length), MADV_HUGEPAGE);
+  std::fill_n(bytes, whole_pages(length), kPoison);
+  ++live_buffers;
+  return self;
+}
+- (void)dealloc {
+  require(std::all_of(bytes + size, bytes + whole_pages(size), [](auto b) { return b == kPoison; }),
+          "bytes past the end of a buffer were written");
+  munmap(bytes - kPage, whole_pages(size) + 2 * kPage);
+  --live_buffers;
+}
+- (void*)contents {
+  return bytes;
+}
+- (NSUInteger)length {
+  return size;
+}
+- (MTLStorageMode)storageMode {
+  return MTLStorageModeShared;
+}
+@end
+
+@implementation SimEvent
+- (uint64_t)signaledValue {
+  return value;
+}
+- (void)setSignaledValue:(uint64_t)raised {
+  require(value.exchange(raised) <= raised, "an event's value was lowered");
+}
+@end
+
+@interface SimDevice : NSObject <MTLDevice>
+@end
+
+@implementation SimDevice
+- (NSString*)name {
+  return [NSString stringWithUTF8String:"Metal simulator (not Apple hardware)"];
+}
+- (BOOL)hasUnifiedMemory {
+  return YES;
+}
+- (NSUInteger)maxBufferLength {
+  return max_buffer_length;
+}
+- (uint64_t)recommendedMaxWorkingSetSize {
+  return working_set;
+}
+- (id<MTLBuffer>)newBufferWithLength:(NSUInteger)length options:(MTLResourceOptions)options {
+  metal_sim::check_process();
+  require(length > 0, "a buffer of length 0 was requested");
+  require(length <= max_buffer_length, "a buffer is longer than maxBufferLength");
+  require(options == MTLResourceStorageModeShared, "only tracked Shared buffers are simulated");
+  return allocation_fails() ? nil : [[SimBuffer alloc] initWithLength:length];
+}
+- (id<MTLCommandQueue>)newCommandQueue {
+  metal_sim::check_process();
+  return [SimQueue new];
+}
+- (id<MTLSharedEvent>)newSharedEvent {
+  return [SimEvent new];
+}
+- (id<MTLLibrary>)newLibraryWithSource:(NSString*)source
+                               options:(MTLCompileOptions*)options
+                                 error:(NSError**)error {
+  return metal_sim::compile_library(source, options, error);
+}
+- (id<MTLComputePipelineState>)newComputePipelineStateWithFunction:(id<MTLFunction>)function
+                                                             error:(NSError**)error {
+  return metal_sim::make_pipeline(function);
+}
+@end
+
+NSArray<id<MTLDevice>>* MTLCopyAllDevices() {
+  metal_sim::check_process();
+  static const auto* const device = [] {
+    pthread_atfork(nullptr, nullptr, [] { forked = true; });
+    return new std::vector<id<MTLDevice>>{[SimDevice new]};
+  }();
+  NSMutableArray<id<MTLDevice>>* devices = [NSMutableArray new];
+  [devices addObject:device->front()];
+  return devices;
+}
+
+void metal_sim_fail_allocations(long skipped, long count) {
+  allocations_to_skip = skipped;
+  allocations_to_fail = count;
+}
+
+void metal_sim_set_limits(std::uint64_t longest_buffer, std::uint64_t advised) {
+  max_buffer_length = longest_buffer;
+  working_set = advised;
+}
+
+long metal_sim_live_buffers() { return live_buffers; }
+
+void* metal_sim_buffer_contents(void* buffer) { return ((__bridge id<MTLBuffer>)buffer).contents; }
