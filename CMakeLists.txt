@@ -1,4 +1,7 @@
 cmake_minimum_required(VERSION 3.24...4.0)
+if(NOT DEFINED ENV{MACOSX_DEPLOYMENT_TARGET})
+  set(CMAKE_OSX_DEPLOYMENT_TARGET 13.0 CACHE STRING "The oldest macOS to run on")
+endif()
 project(
   tensorsmith
   VERSION 0.1.0

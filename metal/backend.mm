@@ -2,6 +2,7 @@
 
 #import <Metal/Metal.h>
 
+#include <cstdlib>
 #include <stdexcept>
 
 #include "commands.h"
@@ -49,9 +50,9 @@ class MetalQueue final : public Queue {
   }
 
   bool is_full() const override { return commands_.is_full(); }
-  std::shared_ptr<Fence> submit(bool /*timed*/) override {
+  std::shared_ptr<Fence> submit(bool timed) override {
     std::shared_ptr<Fence> fence;
-    pooled([&] { fence = commands_.submit(); });
+    pooled([&] { fence = commands_.submit(timed); });
     return fence;
   }
   void wait_for(Fence& fence) override {
@@ -105,20 +106,22 @@ class MetalBackend final : public Backend {
     }
   }
 
-  Buffer adopt(void* handle) override {
-    Buffer adopted;
+  Foreign adopt(void* handle) override {
+    Foreign adopted;
     pooled([&] {
       id<MTLBuffer> buffer = buffer_of(handle);
       if (buffer.storageMode != MTLStorageModeShared) {
         throw std::invalid_argument(
             "from_dlpack: the Metal buffer is not Shared; pass a copy of the tensor on the cpu");
       }
-      adopted = {{handle, 0}, static_cast<std::byte*>(buffer.contents), buffer.length};
+      adopted.buffer = {{handle, 0}, static_cast<std::byte*>(buffer.contents), buffer.length};
+      // Our encoders rely on hazard tracking, which MLX turns off for its buffers.
+      adopted.host_only = buffer.hazardTrackingMode == MTLHazardTrackingModeUntracked;
     });
     return adopted;
   }
 
-  bool offers(const Call& call) override { return is_safe_for_graph(call); }
+  bool offers(const Call& call) override { return uses_graphs_ && is_safe_for_graph(call); }
 
   std::unique_ptr<Queue> make_queue(std::uint32_t /*index*/) override {
     std::unique_ptr<Queue> queue;
@@ -130,6 +133,7 @@ class MetalBackend final : public Backend {
   id<MTLDevice> device_;
   Pipelines pipelines_;
   GraphCache graphs_;
+  const bool uses_graphs_ = std::getenv("TENSORSMITH_NO_MPSGRAPH") == nullptr;
 };
 
 Driver::Census discover() {

@@ -35,7 +35,7 @@ class Commands {
   void take_back(id<MTLCommandBuffer> current, std::uint64_t bytes);
 
   bool is_full() const;
-  std::shared_ptr<Fence> submit();
+  std::shared_ptr<Fence> submit(bool timed);
   void wait_for(Fence& fence);
 
  private:
@@ -47,6 +47,7 @@ class Commands {
   void end_encoder();
   void count(std::uint64_t bytes);
 
+  id<MTLDevice> device_;
   Pipelines& pipelines_;
   id<MTLCommandQueue> queue_;
   id<MTLSharedEvent> event_;  // counts submissions, for other streams to wait on

@@ -16,6 +16,7 @@ constexpr std::uint64_t kBytesPerBuffer = 64 * kMiB;
 // Metal cuts a grid to 32 bits without a word.
 constexpr std::uint64_t kItemsPerDispatch = 1 << 30;
 constexpr NSUInteger kGroupSize = 256;
+constexpr NSUInteger kIdleFill = 4;
 
 template <typename Object>
 Object required(Object object, const char* what) {
@@ -61,8 +62,11 @@ class MetalFence final : public Fence {
 
   double seconds_since(Fence& start) override {
     @autoreleasepool {
-      return buffers_.back().GPUEndTime - static_cast<MetalFence&>(start).buffers_.back().GPUEndTime;
+      const double begin = static_cast<MetalFence&>(start).buffers_.back().GPUEndTime;
+      const double end = buffers_.back().GPUEndTime;
+      if (begin > 0 && end > 0) return end - begin;
     }
+    throw Error("Metal gave no time for an event; synchronize and use the host's clock instead");
   }
 
   void hold_back(id<MTLCommandBuffer> later) const { [later encodeWaitForEvent:event_ value:value_]; }
@@ -76,7 +80,8 @@ class MetalFence final : public Fence {
 }  // namespace
 
 Commands::Commands(id<MTLDevice> device, Pipelines& pipelines)
-    : pipelines_(pipelines),
+    : device_(device),
+      pipelines_(pipelines),
       queue_(required([device newCommandQueue], "a command queue")),
       event_(required([device newSharedEvent], "an event")) {}
 
@@ -161,7 +166,13 @@ void Commands::dispatch(const Kernel& kernel, std::span<void* const> buffers, co
   count(4 * items);
 }
 
-std::shared_ptr<Fence> Commands::submit() {
+std::shared_ptr<Fence> Commands::submit(bool timed) {
+  // Metal may skip a command buffer with no work, and then has no time for it.
+  if (timed && operations_ == 0) {
+    id<MTLBuffer> target = required(
+        [device_ newBufferWithLength:kIdleFill options:MTLResourceStorageModeShared], "a buffer");
+    fill_bytes({(__bridge void*)target, 0}, kIdleFill, 0);
+  }
   id<MTLCommandBuffer> buffer = lend();
   id<MTLSharedEvent> event = event_;
   const std::uint64_t value = ++submissions_;

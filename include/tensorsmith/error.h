@@ -2,6 +2,9 @@
 
 #include <stdexcept>
 
+// On macOS, a catch matches across libraries only if both see the type with default visibility.
+#pragma GCC visibility push(default)
+
 // A bad value throws std::invalid_argument, a bad index std::out_of_range, and a failed system
 // call std::filesystem::filesystem_error. Everything else is below.
 namespace tensorsmith {
@@ -43,3 +46,5 @@ class DTypeError : public std::invalid_argument {
 };
 
 }  // namespace tensorsmith
+
+#pragma GCC visibility pop

@@ -5,6 +5,7 @@
 #include "core/memory.h"
 #include "core/traversal.h"
 #include "dlpack.h"
+#include "tensorsmith/factories.h"
 
 namespace tensorsmith::python {
 namespace {
@@ -103,7 +104,7 @@ Tensor import_as(const py::capsule& capsule) {
   const std::uint64_t size = checked_mul(layout.extent(), itemsize(type->first));
   if (size == 0) return {Storage(0, device), type->first, layout};
 
-  Buffer buffer = Runtime::of(device).backend->adopt(given.data);
+  auto [buffer, host_only] = Runtime::of(device).backend->adopt(given.data);
   if (buffer.size != 0 && given.byte_offset + size > buffer.size) {
     throw py::buffer_error("from_dlpack: the tensor reaches outside its buffer");
   }
@@ -112,6 +113,9 @@ Tensor import_as(const py::capsule& capsule) {
   const std::shared_ptr<Managed> owner(managed, [](Managed* done) {
     if (done->deleter != nullptr && Py_IsInitialized() != 0) done->deleter(done);
   });
+  if (host_only) {
+    return {from_host(buffer.host, {layout.extent()}, type->first, device).storage(), type->first, layout};
+  }
   const Tensor tensor(Storage(std::make_shared<Memory>(buffer, device, owner)), type->first, layout);
   return read_only ? tensor.clone() : tensor;
 }

@@ -35,6 +35,12 @@ struct Buffer {
   std::uint64_t size = 0;
 };
 
+struct Foreign {
+  Buffer buffer;  ///< of size 0 if that is unknown
+  /// The device would not order work on it, so the host must copy it.
+  bool host_only = false;
+};
+
 /// The end of a submitted batch of work. Any thread may use it.
 class Fence {
  public:
@@ -112,8 +118,8 @@ class Backend {
   /// At least 16-byte aligned; nothing when memory has run out. `size` is not 0.
   virtual std::optional<Buffer> allocate(std::uint64_t size) = 0;
   virtual void release(const Buffer& buffer) noexcept = 0;
-  /// Describes memory that another library owns, from DLPack's `data`. `size` 0 means unknown.
-  virtual Buffer adopt(void* handle) = 0;
+  /// Describes memory that another library owns, from DLPack's `data`.
+  virtual Foreign adopt(void* handle) = 0;
   /// Whether the vendor's library does this, and does it right.
   virtual bool offers(const Call& call) = 0;
   /// Queue 0 is the default stream's.

@@ -109,8 +109,8 @@ class CpuBackend final : public Backend {
     }
   }
 
-  Buffer adopt(void* handle) override {
-    return {flat_address(handle), static_cast<std::byte*>(handle), 0};
+  Foreign adopt(void* handle) override {
+    return {{flat_address(handle), static_cast<std::byte*>(handle), 0}};
   }
 
   bool offers(const Call& call) override { return cpu::has_blas_for(call); }

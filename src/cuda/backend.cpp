@@ -144,7 +144,7 @@ class CudaBackend final : public Backend {
     cudaFree(flat_pointer(buffer.address.offset));
   }
 
-  Buffer adopt(void* handle) override { return {flat_address(handle), nullptr, 0}; }
+  Foreign adopt(void* handle) override { return {{flat_address(handle), nullptr, 0}}; }
   bool offers(const Call& call) override { return Cublas::offers(call); }
   std::unique_ptr<Queue> make_queue(std::uint32_t index) override {
     return std::make_unique<CudaQueue>(index_, index);

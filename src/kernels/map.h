@@ -50,13 +50,19 @@ TS_FUNCTION T floor_quotient(T a, T b) {
   return quotient - below > T(0.5F) ? below + T(1) : below;
 }
 
-// The caller has refused a divisor of zero.
+// The caller has refused a divisor of zero. Metal leaves % undefined for negative numbers.
+TS_FUNCTION i64 whole_quotient(i64 a, i64 b, bool floored) {
+  if (b == -1) return times(a, b);
+  const i64 quotient = a / b;
+  return floored && signs_differ(a - quotient * b, b) ? quotient - 1 : quotient;
+}
+
 template <typename Math>
 TS_FUNCTION i64 apply_special(u32 op, i64 a, i64 b) {
   switch (op) {
-    case kDivTrunc: return b == -1 ? times(a, b) : a / b;
-    case kDivFloor: return b == -1 ? times(a, b) : a / b - (signs_differ(a % b, b) ? 1 : 0);
-    case kRemainder: return b == -1 ? 0 : a % b + (signs_differ(a % b, b) ? b : 0);
+    case kDivTrunc: return whole_quotient(a, b, false);
+    case kDivFloor: return whole_quotient(a, b, true);
+    case kRemainder: return i64(u64(a) - u64(times(whole_quotient(a, b, true), b)));
     case kPow: return integer_power(a, b);
     case kAnd: return a & b;
     case kOr: return a | b;

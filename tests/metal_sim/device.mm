@@ -60,6 +60,9 @@ void metal_sim::check_process() { require(!forked, "Metal was used in a forked c
 - (NSUInteger)length {
   return size;
 }
+- (MTLHazardTrackingMode)hazardTrackingMode {
+  return untracked ? MTLHazardTrackingModeUntracked : MTLHazardTrackingModeTracked;
+}
 - (MTLStorageMode)storageMode {
   return MTLStorageModeShared;
 }
@@ -135,6 +138,8 @@ void metal_sim_set_limits(std::uint64_t longest_buffer, std::uint64_t advised) {
   max_buffer_length = longest_buffer;
   working_set = advised;
 }
+
+void metal_sim_mark_untracked(void* buffer) { ((__bridge SimBuffer*)buffer)->untracked = true; }
 
 long metal_sim_live_buffers() { return live_buffers; }
 

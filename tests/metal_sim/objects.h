@@ -13,6 +13,7 @@
  @public
   std::byte* bytes;
   NSUInteger size;
+  bool untracked;
 }
 @end
 

@@ -35,18 +35,6 @@ class Realizer:
         self._made: dict[int, Any] = {}
         self._depth = 0
         self.foreign_names: set[str] = set()
-        self._builders: dict[type, Callable[[Any], Any]] = {
-            list: self._list,
-            tuple: lambda node: tuple(map(self.realize, node)),
-            Pairs: lambda node: self._fill(self._remember(node, {}), node.items),
-            Members: lambda node: node.kind(self._keys(map(self.realize, node.elements))),
-            Global: self._global,
-            Call: self._call,
-            StoredTensor: self._tensor,
-            StorageView: framework.storage,
-            Composite: self._composite,
-            _types.Size: lambda node: framework.size(expect(node, int)),
-        }
 
     def realize(self, node: Any) -> Any:
         kind = type(node)
@@ -54,12 +42,12 @@ class Realizer:
             return node
         if id(node) in self._made:
             return self._made[id(node)]
-        if kind not in self._builders:
+        if kind not in _BUILDERS:
             return self._framework.constant(node)
         self._depth += 1
         if self._depth > limits.max_depth:
             raise OverLimit("nests too deeply", "max_depth")
-        made = self._builders[kind](node)
+        made = _BUILDERS[kind](self, node)
         self._depth -= 1
         # In a cycle, an inner visit has made it already.
         return self._made.setdefault(id(node), made)
@@ -196,6 +184,20 @@ class Realizer:
         made.elements = self.realize(node.elements)
         self._fill(made._items, node.items)
         return made
+
+
+_BUILDERS: dict[type, Callable[[Realizer, Any], Any]] = {
+    list: Realizer._list,
+    tuple: lambda self, node: tuple(map(self.realize, node)),
+    Pairs: lambda self, node: self._fill(self._remember(node, {}), node.items),
+    Members: lambda self, node: node.kind(self._keys(map(self.realize, node.elements))),
+    Global: Realizer._global,
+    Call: Realizer._call,
+    StoredTensor: Realizer._tensor,
+    StorageView: lambda self, node: self._framework.storage(node),
+    Composite: Realizer._composite,
+    _types.Size: lambda self, node: self._framework.size(expect(node, int)),
+}
 
 
 def _hashed_parts(key: Any) -> Iterable[Any]:

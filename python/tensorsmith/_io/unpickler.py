@@ -283,6 +283,8 @@ class Unpickler:
         """A tensor with attributes, or of a subclass. One with no data of its own stays a Call."""
         is_known = type(function) is Global and function.path in REBUILDERS
         tensor = self._reduce(function, args) if is_known else None
+        if is_known and function.name == "_rebuild_njt":  # Its state is only caches.
+            return tensor
         if type(tensor) is not StoredTensor:
             return Call(callee, (function, kind, args, state))
         tensor = tensor.copy()

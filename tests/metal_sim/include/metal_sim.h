@@ -19,6 +19,8 @@ long metal_sim_live_objects();
 long metal_sim_live_buffers();
 long metal_sim_libraries_compiled();
 long metal_sim_graphs_encoded();
+/// Makes an id<MTLBuffer> report that it has no hazard tracking, as MLX's do.
+void metal_sim_mark_untracked(void* buffer);
 /// The `contents` of an id<MTLBuffer>.
 void* metal_sim_buffer_contents(void* buffer);
 }

@@ -1,0 +1,175 @@
+"""Damaged, mistaken and hostile files."""
+
+import gzip
+import io
+import pickle
+import sys
+import zipfile
+
+import numpy as np
+import pytest
+import torch
+from support import ROOT, load_bytes, records_of, run_python, saved_by_torch, saved_by_us, zipped
+
+import tensorsmith as ts
+
+STATE = {"first": torch.full((40,), 1.25), "second": torch.full((3_000_000,), 7, dtype=torch.uint8)}
+
+
+def npz():
+    stream = io.BytesIO()
+    np.savez(stream, a=np.ones(2))
+    return stream.getvalue()
+
+
+MISTAKES = {
+    "Git LFS pointer.*git lfs pull": b"version https://git-lfs.github.com/spec/v1\noid sha256:12\nsize 3\n",
+    "web page": b"\n<!DOCTYPE html><html>",
+    "empty": b"",
+    "blank": bytes(4096),
+    "GGUF": b"GGUF\3\0\0\0" + bytes(50),
+    "ONNX": b"\x08\x07\x12\x07pytorch\x1a\x032.1",
+    "compressed": gzip.compress(b"x"),
+    'text that begins "Entry not found"': b"Entry not found",
+    "JSON with no weight_map": b'{"error": "denied"}',
+    "npz": npz(),
+    "no data.pkl.*unzip": zipped({"model.pt": b"x"}),
+    "only the pickle": records_of(saved_by_torch(STATE))["data.pkl"],
+    "version 11.*upgrade": zipped({"data.pkl": b"N.", "version": b"11"}),
+}
+
+
+@pytest.mark.parametrize("message", MISTAKES)
+def test_a_file_that_is_something_else_says_what(message, path):
+    path.write_bytes(MISTAKES[message])
+    with pytest.raises(ts.CheckpointError, match=f"model.pt.*{message}"):
+        ts.load(path)
+
+
+@pytest.mark.parametrize("format", ["zip", "legacy", "safetensors"])
+def test_every_truncation_is_refused(format):
+    state = {"a": torch.ones(5), "b": torch.arange(3)}
+    content = saved_by_us(state, format=format) if format == "safetensors" else saved_by_torch(state, legacy=format == "legacy")
+    for length in range(len(content)):
+        with pytest.raises(ts.CheckpointError, match="<BytesIO>"):
+            load_bytes(content[:length])
+
+
+@pytest.mark.parametrize("mmap", [False, True])
+@pytest.mark.parametrize(("record", "position"), [("data/0", 3), ("data/1", 2_999_999), ("data.pkl", 13)])
+def test_a_flipped_bit_names_the_file_and_the_record(record, position, mmap, device, path):
+    content = bytearray(saved_by_torch(STATE))
+    content[content.index(records_of(content)[record]) + position] ^= 1
+    path.write_bytes(content)
+    with pytest.raises(ts.CheckpointError, match=f"model.pt is damaged: record {record} has CRC-32"):
+        ts.load(path, device, mmap=mmap)
+    assert len(ts.load(path, device, mmap=mmap, verify=False)) == 2
+
+
+def test_a_file_that_shrinks_during_a_load(path):
+    torch.save(STATE, path)
+    with ts.open(path) as lazy:
+        path.write_bytes(path.read_bytes()[:100_000])
+        with pytest.raises(ts.CheckpointError, match="ended at byte 100000"):
+            lazy["second"]
+
+
+def test_a_legacy_storage_whose_count_disagrees():
+    content = saved_by_torch(torch.ones(5), legacy=True)
+    with pytest.raises(ts.CheckpointError, match="the size of storage"):
+        load_bytes(content[:-28] + b"\4" + content[-27:])
+
+
+@pytest.mark.parametrize(
+    ("old", "new", "message"),
+    [
+        (b"QK\0", b"QK\1", "offset 1 reaches outside the 20 bytes of record data/0"),
+        (b"K\1\x85", b"K\2\x85", "reaches outside"),
+        (b"K\1\x85", b"J\xff\xff\xff\xff\x85", "negative"),
+        (b"K\5\x85", b"\x8a\x08" + (2**62).to_bytes(8, "little") + b"\x85", "reaches outside"),
+        (b"K\5t", b"K\6t", "record data/0 has 20 bytes where its pickle expects 24"),
+        (b"X\1\0\0\x000", b"X\1\0\0\x009", "data/9 is missing"),
+    ],
+)
+def test_a_pickle_that_disagrees_with_its_records(old, new, message):
+    records = records_of(saved_by_torch(torch.ones(5)))
+    assert old in records["data.pkl"]
+    with pytest.raises(ts.CheckpointError, match=message):
+        load_bytes(zipped(records | {"data.pkl": records["data.pkl"].replace(old, new)}))
+
+
+def load_pickle(body):
+    return load_bytes(zipped({"data.pkl": b"\x80\2" + body + b"."}))
+
+
+def test_nothing_that_a_file_names_is_imported_or_called(tmp_path):
+    marker = tmp_path / "ran"
+    command = pickle.dumps(f"touch {marker}", 0)[:-1]
+    for call in (b"cos\nsystem\n%b\x85R", b"(%bios\nsystem\n", b"(cos\nsystem\n%bo", b"cbuiltins\neval\n%b\x85\x81"):
+        assert type(load_pickle(call % command)) is ts.Opaque
+    assert type(load_pickle(b"cthis\ns\n")) is ts.Opaque
+    assert type(load_pickle(b"cbuiltins\ngetattr\ncbuiltins\ndict\nU\4copy\x86R)R")) is ts.Opaque
+    assert not marker.exists()
+    assert "this" not in sys.modules
+
+
+@pytest.mark.parametrize("target", [b"ctorch\nfloat32\n", b"ctensorsmith\nTensor\n", b"ctorch.serialization\n_get_layout\nU\7strided\x85R"])
+def test_a_pickle_cannot_alter_our_own_objects(target):
+    with pytest.raises(ts.CheckpointError):
+        load_pickle(target + b"N}U\5_nameU\1xs\x86b")
+    assert (repr(ts.float32), repr(ts.strided)) == ("tensorsmith.float32", "tensorsmith.strided")
+
+
+DOUBLING = b"N" + b"2\x86" * 100
+BOMBS = {
+    "deep lists": b"]" * 100_000 + b"a" * 99_999,
+    "a deep key built in shallow steps": b"(Nq\0" + b"h\0\x85q\0" * 50_000 + b"}h\0Nsl",
+    "a key that doubles": b"}" + DOUBLING + b"Ns",
+    "a set member that doubles": b"c__builtin__\nset\n]" + DOUBLING + b"a\x85R",
+    "colliding keys": b"(" + b"".join(b"L%dL\nN" % (k * (2**61 - 1)) for k in range(20_000)) + b"d",
+    "one string copied often": b"X\0\0\1\0" + b"x" * 65536 + b"U\6latin1\x86q\0c_codecs\nencode\nq\1(" + b"h\1h\0R" * 20_000 + b"l",
+    "a huge length": b"\x8e" + (2**60).to_bytes(8, "little"),
+    "a huge array": pickle.dumps(np.ones(1), 2)[2:-1].replace(b"K\1K\1\x85", b"K\1J\xff\xff\xff\x7f\x85"),
+}
+
+
+@pytest.mark.parametrize("name", BOMBS)
+def test_a_bomb_is_refused(name):
+    with pytest.raises(ts.CheckpointError):
+        load_pickle(BOMBS[name])
+
+
+def test_harmless_extremes_load_cheaply():
+    assert load_pickle(b"K\7r\xff\xff\xff\x7f") == 7
+    assert type(load_pickle(b"c__builtin__\nbytearray\nJ\xff\xff\xff\x7f\x85R")) is ts.Opaque
+    assert len(load_pickle(DOUBLING)) == 2
+
+
+def test_names_that_double_are_refused_by_open():
+    nested = torch.ones(1)
+    for _ in range(60):
+        nested = [nested, nested]
+    with pytest.raises(ts.CheckpointError, match="max_expansion"):
+        ts.open(io.BytesIO(saved_by_torch(nested)))
+
+
+def test_limits_are_stated_and_adjustable(monkeypatch):
+    inflating = zipped(records_of(saved_by_torch("x" * 3_000_000)), compression=zipfile.ZIP_DEFLATED)
+    deep = zipped({"data.pkl": b"]" * 250 + b"a" * 249 + b"."})
+    for content, limit in ((inflating, "max_inflation"), (deep, "max_depth")):
+        with pytest.raises(ts.CheckpointError, match=f"tensorsmith.limits.{limit}"):
+            load_bytes(content)
+        monkeypatch.setattr(ts.limits, limit, 2000)
+        assert load_bytes(content)
+
+
+def test_inflation_is_checked_before_memory_is_taken():
+    content = zipped(records_of(saved_by_torch(torch.zeros(300 << 20, dtype=torch.uint8))), compression=zipfile.ZIP_DEFLATED)
+    ts.cpu.reset_peak_memory_stats()
+    with pytest.raises(ts.CheckpointError, match="max_inflation"):
+        load_bytes(content)
+    assert ts.cpu.max_memory_allocated() - ts.cpu.memory_allocated() < 1 << 20
+
+
+def test_seeded_mutations_give_a_result_or_a_checkpoint_error():
+    assert "refused" in run_python("import fuzzing; fuzzing.mutate(3000)", cwd=ROOT / "tests/python")

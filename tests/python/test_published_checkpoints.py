@@ -1,0 +1,94 @@
+"""Files that other people saved."""
+
+import json
+
+import pytest
+import torch
+from support import assert_close, assert_same, ours, run_python, theirs
+
+import tensorsmith as ts
+
+DESCRIBE_ALL = """
+import hashlib, json, pathlib, sys
+import tensorsmith as ts
+from tensorsmith._io.names import tensors_by_name
+
+def describe(tensors):
+    assert all(tensor.device.type == device for tensor in tensors)
+    digests = [hashlib.sha256(tensor._bytes()).hexdigest()[:16] for tensor in tensors]
+    return sorted({f"{t.dtype._name} {list(t.shape)} {d}" for t, d in zip(tensors, digests)})
+
+folder, device, scratch = pathlib.Path(sys.argv[1]), sys.argv[2], sys.argv[3]
+found = {}
+for name in json.loads((folder / "expected.json").read_text()):
+    loaded = ts.load(folder / name, device)
+    found[name] = describe(tensors_by_name(loaded).values())
+    with ts.open(folder / name, device, verify=False) as lazy:
+        assert describe(lazy.load().values()) == found[name], name
+    ts.save(loaded, scratch, durable=False)
+    assert describe(tensors_by_name(ts.load(scratch)).values()) == found[name], name
+assert "torch" not in sys.modules
+print(json.dumps(found))
+"""
+
+
+def test_every_file_gives_what_torch_gives_without_torch(checkpoints, device, path):
+    expected = json.loads((checkpoints / "expected.json").read_text())
+    assert len(expected) == 15
+    assert json.loads(run_python(DESCRIBE_ALL, checkpoints, device, path)) == expected
+
+
+def test_torchscript_weights_have_their_state_dict_names(checkpoints):
+    module = ts.load(checkpoints / "silero-vad.jit")
+    found = module.state_dict()
+    wanted = torch.jit.load(checkpoints / "silero-vad.jit").state_dict()
+    assert len(wanted) > 20
+    for name, tensor in wanted.items():
+        assert_same(found[name], tensor)
+
+
+def test_real_lstm_weights_give_torchs_output(checkpoints, device):
+    with ts.open(checkpoints / "silero-vad-16k.safetensors", device) as file:
+        state = {f"{name.partition('.')[2]}_l0": value for name, value in file.load("lstm_cell.*").items()}
+    model, reference = ts.nn.LSTM(128, 128).to(device), torch.nn.LSTM(128, 128)
+    model.load_state_dict(state)
+    reference.load_state_dict({name: theirs(value) for name, value in state.items()})
+    x, h, c = torch.randn(9, 2, 128), torch.randn(1, 2, 128), torch.randn(1, 2, 128)
+    got = model(ours(x, device), (ours(h, device), ours(c, device)))[0]
+    assert_close(got, reference(x, (h, c))[0], rtol=1e-4, atol=1e-4)
+
+
+def test_real_classifier_gives_torchs_output_and_resumes_training(checkpoints, device):
+    x, labels = torch.rand(8, 784), torch.arange(8)
+    results = []
+    for library, place in ((torch, "cpu"), (ts, device)):
+        nn = library.nn
+        saved = library.load(checkpoints / "mlbook-lightning.ckpt", place)
+        model = nn.Sequential(nn.ReLU(), nn.Linear(784, 32), nn.ReLU(), nn.Linear(32, 16), nn.ReLU(), nn.Linear(16, 10)).to(place)
+        model.load_state_dict({name.removeprefix("model."): value for name, value in saved["state_dict"].items()})
+        optimizer = library.optim.Adam(model.parameters())
+        optimizer.load_state_dict(saved["optimizer_states"][0])
+        inputs = (x, labels) if library is torch else (ours(x, device), ours(labels, device))
+        results.append([model(inputs[0])])
+        for _ in range(3):
+            optimizer.zero_grad()
+            nn.CrossEntropyLoss()(model(inputs[0]), inputs[1]).backward()
+            optimizer.step()
+        results[-1] += model.state_dict().values()
+    for wanted, got in zip(*results, strict=True):
+        assert_close(got, wanted, rtol=1e-4, atol=1e-4)
+
+
+@pytest.mark.parametrize("model", ["sentence-transformers/all-MiniLM-L6-v2", "timm/resnet18.a1_in1k"])
+def test_hugging_face_models_match_the_reference_library(model, device):
+    hub = pytest.importorskip("huggingface_hub")
+    from safetensors.torch import load_file
+
+    try:
+        file = hub.hf_hub_download(model, "model.safetensors", etag_timeout=5)
+    except (OSError, RuntimeError) as failure:
+        pytest.skip(f"cannot download {model}: {failure}")
+    got, wanted = ts.load(file, device), load_file(file)
+    assert got.keys() == wanted.keys()
+    for name, tensor in wanted.items():
+        assert_same(got[name], tensor)
