@@ -81,7 +81,6 @@ def write_files(folder: Path, shapes: Shapes, kinds: set[str], device: str) -> i
     if "sharded" in kinds:
         (folder / "sharded").mkdir(exist_ok=True)
         ts.save(state, folder / "sharded" / "model.safetensors", max_shard_size=10**9, durable=False)
-    os.sync()
     return expected
 
 
@@ -96,6 +95,7 @@ def time_load(name: str, folder: Path, device: str, cold: bool) -> tuple[float, 
     torch.empty(1, device=device), ts.empty(1, device=device)
     if cold:
         with open(path, "rb") as file:
+            os.fsync(file.fileno())
             os.posix_fadvise(file.fileno(), 0, 0, os.POSIX_FADV_DONTNEED)
     wait_for(device)
     before, started = peak_bytes(), time.perf_counter()

@@ -56,7 +56,7 @@ def write_docs(saved: Path, page: Path) -> None:
     charted = {}
     for file in sorted(saved.glob("*.json"), reverse=True):
         run: dict[str, Any] = json.loads(file.read_text())
-        results = [Result(**fields) for fields in run["results"]]
+        results = [Result(**fields) for fields in run["results"].values()]
         lines += ["", f"## {file.stem}", "", run["setting"], "", "| Work | tensorsmith | Against | Ratio | Target |", "|---|---|---|---|---|"]
         lines += [row for result in results for row in rows(result)]
         lines += ["", *(remark for result in results for remark in remarks(result))]

@@ -48,7 +48,7 @@ def measure(device: str, parts: set[str], repeats: int, scratch: str | None) -> 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("devices", nargs="*", help="by default, the best GPU and the cpu")
-    parser.add_argument("--only", nargs="*", choices=PARTS, help="print these parts, and save nothing")
+    parser.add_argument("--only", nargs="*", choices=PARTS, help="measure just these parts")
     parser.add_argument("--repeats", type=int, default=5)
     parser.add_argument("--scratch", help="a folder on the disk to test, with 30 GB free")
     parser.add_argument("--report", action="store_true", help="only rewrite the docs from saved results")
@@ -57,15 +57,17 @@ def main() -> None:
     for device in () if arguments.report else devices:
         if getattr(ts, device).is_simulated():
             parser.error(f"{device} is simulated in this build, so its speed means nothing")
-        run = {"setting": setting(device, arguments.repeats), "results": []}
+        saved = HERE / "results" / f"{device}.json"
+        run = {"setting": setting(device, arguments.repeats), "results": {}}
+        # Parts that were measured separately, in the same setting, add up to one table.
+        if saved.exists() and (earlier := json.loads(saved.read_text()))["setting"] == run["setting"]:
+            run = earlier
         print(run["setting"])
         for result in measure(device, set(arguments.only or PARTS), arguments.repeats, arguments.scratch):
             print(*report.rows(result), *report.remarks(result), sep="\n", flush=True)
-            run["results"].append(dataclasses.asdict(result))
-        if not arguments.only:
-            (HERE / "results" / f"{device}.json").write_text(json.dumps(run, indent=1) + "\n")
-    if not arguments.only:
-        report.write_docs(HERE / "results", HERE.parent / "docs" / "benchmarks.md")
+            run["results"][result.work] = dataclasses.asdict(result)
+            saved.write_text(json.dumps(run, indent=1) + "\n")
+    report.write_docs(HERE / "results", HERE.parent / "docs" / "benchmarks.md")
 
 
 if __name__ == "__main__":

@@ -26,12 +26,12 @@ void run_items(Args args, u64 work) {
 template <u32 Op>
 void fold_floats(const ReduceArgs& args) {
   for_each_run<3>(args.walk, 1 + kGrain * args.step / args.length, [&](const Position<3>& position, u64 count) {
-    widely_vectorised([&] {
+    widely_vectorised([=, step = args.step, length = args.length] {
       float* __restrict out = flat_pointer<float>(position.at[0]);
       std::copy_n(flat_pointer<float>(position.at[1] + position.at[2]), count, out);
-      for (u64 at = position.at[2] + args.step; at < args.length; at += args.step) {
+      for (u64 at = position.at[2] + step; at < length; at += step) {
         const float* __restrict in = flat_pointer<float>(position.at[1] + at);
-        const u64 size = std::min(count, (args.length - at) / sizeof(float));
+        const u64 size = std::min(count, (length - at) / sizeof(float));
         for (u64 i = 0; i < size; ++i) out[i] = fold(Op, out[i], in[i]);
       }
     });

@@ -19,13 +19,16 @@ inline bool has_avx2() {
 
 #define TENSORSMITH_AVX2 __attribute__((target("avx2,fma,f16c")))
 
+// The loop is copied, so that no store can alias what it captures.
 template <typename Loop>
-TENSORSMITH_AVX2 __attribute__((flatten)) void run_with_avx2(const Loop& loop) {
+TENSORSMITH_AVX2 __attribute__((flatten)) void run_with_avx2(const Loop& given) {
+  const Loop loop = given;
   loop();
 }
 
 template <typename Loop>
-__attribute__((target("avx512f,avx512dq,avx512bw,avx512vl,fma"), flatten)) void run_with_avx512(const Loop& loop) {
+__attribute__((target("avx512f,avx512dq,avx512bw,avx512vl,fma"), flatten)) void run_with_avx512(const Loop& given) {
+  const Loop loop = given;
   loop();
 }
 #endif
@@ -33,10 +36,11 @@ __attribute__((target("avx512f,avx512dq,avx512bw,avx512vl,fma"), flatten)) void 
 /// Runs a loop that the compiler has vectorised for the widest instructions present. Arm needs no
 /// choice, as NEON is always there.
 template <typename Loop>
-void vectorised(const Loop& loop) {
+void vectorised(const Loop& given) {
 #if defined(__x86_64__)
-  if (has_avx2()) return run_with_avx2(loop);
+  if (has_avx2()) return run_with_avx2(given);
 #endif
+  const Loop loop = given;
   loop();
 }
 

@@ -3,6 +3,10 @@
 #include <memory>
 #include <utility>
 
+#if defined(__x86_64__)
+#include <emmintrin.h>
+#endif
+
 #include "cpu/kernels.h"
 #include "cpu/runs.h"
 
@@ -31,11 +35,34 @@ void transpose_square(u8* out, u64 out_stride, const u8* in, u64 in_stride,
   (std::memcpy(out + Lane * out_stride, &rows[Lane], 16), ...);
 }
 
+constexpr u64 kLargerThanCaches = 32 << 20;
+
+// A streaming store does not first read the line that it replaces. Rows of a tile are too short for
+// the processor to learn that by itself.
+void write_row(u8* out, const u8* in, u64 size, [[maybe_unused]] bool streaming) {
+#if defined(__x86_64__)
+  if (streaming && (flat_address(out).offset | size) % 64 == 0) {
+    for (u64 at = 0; at < size; at += 16) {
+      _mm_stream_si128(reinterpret_cast<__m128i*>(out + at),
+                       _mm_loadu_si128(reinterpret_cast<const __m128i*>(in + at)));
+    }
+    return;
+  }
+#endif
+  std::memcpy(out, in, size);
+}
+
+void end_streaming() {
+#if defined(__x86_64__)
+  _mm_sfence();
+#endif
+}
+
 // Goes through a scratch tile, so that both tensors are touched a whole row at a time whatever
 // their strides do to the cache.
 template <typename Unit>
 void transpose_tile(const kernels::TransposeArgs& args, const kernels::Position<4>& tile,
-                    u8* scratch) {
+                    u8* scratch, bool streaming) {
   constexpr u64 kSide = 16 / sizeof(Unit);
   constexpr u64 kPitch = kTileEdge * sizeof(Unit) + 64;
   const u64 columns = std::min<u64>(kTileEdge, args.columns - tile.at[2]);
@@ -60,8 +87,8 @@ void transpose_tile(const kernels::TransposeArgs& args, const kernels::Position<
     }
   }
   for (u64 row = 0; row < rows; ++row) {
-    std::memcpy(flat_pointer(tile.at[0] + row * args.out_row_stride), scratch + row * kPitch,
-                columns * sizeof(Unit));
+    write_row(flat_pointer(tile.at[0] + row * args.out_row_stride), scratch + row * kPitch,
+              columns * sizeof(Unit), streaming);
   }
 }
 
@@ -69,15 +96,17 @@ void transpose_tile(const kernels::TransposeArgs& args, const kernels::Position<
 
 void transpose(const kernels::TransposeArgs& args) {
   const u64 tile_items = std::min<u64>(args.columns, kTileEdge) * std::min<u64>(args.rows, kTileEdge);
+  const bool streaming = args.walk.count * tile_items * args.width >= kLargerThanCaches;
   parallel_for(args.walk.count, 1 + (1 << 15) / tile_items, [&](u64 begin, u64 end) {
     const std::unique_ptr<u8[]> scratch(new u8[kTileEdge * (kTileEdge * args.width + 64)]);
     with_width(args.width, [&]<typename Unit>(Unit) {
       if constexpr (sizeof(Unit) <= 8) {
         for (u64 item = begin; item < end; ++item) {
-          transpose_tile<Unit>(args, kernels::locate<4>(args.walk, item), scratch.get());
+          transpose_tile<Unit>(args, kernels::locate<4>(args.walk, item), scratch.get(), streaming);
         }
       }
     });
+    end_streaming();
   });
 }
 

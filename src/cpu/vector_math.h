@@ -3,7 +3,7 @@
 #include <cmath>
 #include <limits>
 
-#include "kernels/value.h"
+#include "core/backend.h"
 
 namespace tensorsmith::detail::cpu {
 

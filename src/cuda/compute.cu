@@ -11,57 +11,56 @@ struct Items {
   __device__ void operator()(u64 item) const { run_item(operands, args, item); }
 };
 
-// Dense floats, 16 bytes of each operand per thread. Only operations that memory limits come here.
-template <typename T>
+// Dense floats, 16 bytes of each operand per thread.
+template <typename T, u32 Op>
 struct MapPacks {
   static constexpr u32 kCount = 16 / sizeof(T);
+  static constexpr u32 kInputs = Op >= kAbs ? 1 : (Op == kAdd || Op == kClamp ? 3 : 2);
+  using Packed = Pack<T, kCount>;
   Operands operands;
   MapArgs args;
 
   __device__ void operator()(u64 item) const {
-    const Position<4> position = locate<4>(args.walk, item);
-    Pack<T, kCount> packs[3];
-    for (u32 k = 1; k < 4; ++k) {
-      if (args.types[k] == kImmediate) continue;
-      packs[k - 1] = *reinterpret_cast<const Pack<T, kCount>*>(operands.base[k] + position.at[k]);
+    const Position<kInputs + 1> position = locate_pack<kInputs + 1>(args.walk, item);
+    float inputs[3][kCount] = {};
+    for (u32 k = 1; k <= kInputs; ++k) {
+      if (kInputs > 1 && args.types[k] == kImmediate) {
+        for (float& input : inputs[k - 1]) input = immediate<float>(args, k);
+      } else {
+        const Packed pack = *reinterpret_cast<const Packed*>(operands.base[k] + position.at[k]);
+        for (u32 i = 0; i < kCount; ++i) inputs[k - 1][i] = static_cast<float>(pack.at[i]);
+      }
     }
-    *reinterpret_cast<Pack<T, kCount>*>(operands.base[0] + position.at[0]) =
-        choose<kAdd, kMul, kDiv, kMaximum, kMinimum, kClamp, kAbs, kExp, kLog, kSqrt, kSigmoid, kTanh>(packs);
+    Packed result;
+    for (u32 i = 0; i < kCount; ++i) result.at[i] = static_cast<T>(of(inputs[0][i], inputs[1][i], inputs[2][i]));
+    *reinterpret_cast<Packed*>(operands.base[0] + position.at[0]) = result;
   }
 
-  template <u32 Op, u32... Others>
-  __device__ Pack<T, kCount> choose(const Pack<T, kCount>* packs) const {
-    if constexpr (sizeof...(Others) > 0) {
-      if (args.op != Op) return choose<Others...>(packs);
-    }
-    Pack<T, kCount> result;
-    for (u32 i = 0; i < kCount; ++i) {
-      const auto input = [&](u32 k) {
-        return args.types[k] == kImmediate ? immediate<float>(args, k)
-                                           : static_cast<float>(packs[k - 1].at[i]);
-      };
-      result.at[i] = static_cast<T>(apply<LibraryMath>(Op, input(1), input(2), input(3)));
-    }
-    return result;
-  }
-
-  static bool handles(u32 op) {
-    return op <= kDiv || (op >= kMaximum && op <= kClamp) || op >= kAbs;
+  // The error of the hardware's approximations is far below a 16-bit float's rounding.
+  static __device__ float of(float a, float b, float c) {
+    if constexpr (sizeof(T) == 2 && Op == kExp) return __expf(a);
+    if constexpr (sizeof(T) == 2 && Op == kSigmoid) return __fdividef(1, 1 + __expf(-a));
+    if constexpr (std::is_same_v<T, __nv_bfloat16> && Op == kLog) return __logf(a);
+    return apply<LibraryMath>(Op, a, b, c);
   }
 };
 
 // Leaves in the walk what it could not do.
+template <typename T, u32 Op>
 void map_packs(cudaStream_t stream, const Operands& operands, MapArgs& args) {
-  with_float_type(args.type, [&]<typename T>(T) {
-    if (!MapPacks<T>::handles(args.op)) return;
-    std::array<u64, kMaxOperands> widths{};
-    for (u32 k = 0; k < kMaxOperands; ++k) widths[k] = args.types[k] == kImmediate ? 0 : sizeof(T);
-    MapPacks<T> body{operands, args};
-    const Walk tail = split_tail(body.args.walk, body.kCount);
-    if (!pack_walk(body.args.walk, body.kCount, widths)) return;
-    launch(stream, body.args.walk.count, body);
-    args.walk = tail;
-  });
+  if (args.op != Op || (MapPacks<T, Op>::kInputs == 1 && args.types[1] == kImmediate)) return;
+  std::array<u64, kMaxOperands> widths{};
+  for (u32 k = 0; k < kMaxOperands; ++k) widths[k] = args.types[k] == kImmediate ? 0 : sizeof(T);
+  MapPacks<T, Op> body{operands, args};
+  const Walk tail = split_tail(body.args.walk, body.kCount);
+  if (!pack_walk(body.args.walk, body.kCount, widths)) return;
+  launch(stream, body.args.walk.count, body);
+  args.walk = tail;
+}
+
+template <u32... Ops>
+void map_packs(cudaStream_t stream, const Operands& operands, MapArgs& args) {
+  with_float_type(args.type, [&]<typename T>(T) { (map_packs<T, Ops>(stream, operands, args), ...); });
 }
 
 }  // namespace
@@ -71,7 +70,9 @@ void compute(cudaStream_t stream, const ComputeArgs& args) {
       [&]<typename Args>(Args local) {
         Operands operands{};
         for (u32 k = 0; k < kMaxOperands; ++k) operands.base[k] = rebase(local.walk, k);
-        if constexpr (std::is_same_v<Args, MapArgs>) map_packs(stream, operands, local);
+        if constexpr (std::is_same_v<Args, MapArgs>) {
+          map_packs<kAdd, kMul, kDiv, kMaximum, kMinimum, kClamp, kAbs, kExp, kLog, kSqrt, kSigmoid, kTanh>(stream, operands, local);
+        }
         launch(stream, local.walk.count, Items<Args>{operands, local});
       },
       args);

@@ -45,9 +45,18 @@ void launch(cudaStream_t stream, u64 count, const Body& body) {
 
 /// Adjacent elements that move in one access.
 template <typename T, u32 Count>
-struct alignas(sizeof(T) * Count) Pack {
+struct alignas(std::min<std::size_t>(16, sizeof(T) * Count)) Pack {
   T at[Count];
 };
+
+/// `locate`, with a short way for the one dimension that dense operands have.
+template <u32 Operands>
+__device__ __forceinline__ Position<Operands> locate_pack(const Walk& walk, u64 item) {
+  if (walk.rank != 1) return locate<Operands>(walk, item);
+  Position<Operands> position;
+  for (u32 k = 0; k < Operands; ++k) position.at[k] = walk.offsets[k] + item * walk.strides[k][0];
+  return position;
+}
 
 /// Calls `visit` with the hardware's type for float32, float16 or bfloat16, and says if it did.
 template <typename Visit>
@@ -66,7 +75,7 @@ inline bool pack_walk(Walk& walk, u32 count, const std::array<u64, kMaxOperands>
     if (widths[k] == 0) continue;
     u64 positions = walk.offsets[k];
     for (u64 d = 1; d < walk.rank; ++d) positions |= walk.strides[k][d];
-    if (walk.strides[k][0] != widths[k] || positions % (count * widths[k]) != 0) return false;
+    if (walk.strides[k][0] != widths[k] || positions % std::min<u64>(16, count * widths[k]) != 0) return false;
   }
   walk.sizes[0] /= count;
   walk.count /= count;

@@ -29,7 +29,7 @@ struct Cast {
   }
 };
 
-constexpr u32 kCastPack = 4;
+constexpr u32 kCastPack = 8;
 
 // The hardware's conversions round as the shared code does, but give other NaNs.
 template <typename To, typename From>
@@ -38,7 +38,7 @@ struct CastPacks {
   const u8* in;
   CopyArgs args;
   __device__ void operator()(u64 item) const {
-    const Position<2> position = locate<2>(args.walk, item);
+    const Position<2> position = locate_pack<2>(args.walk, item);
     const auto from = *reinterpret_cast<const Pack<From, kCastPack>*>(in + position.at[1]);
     Pack<To, kCastPack> to;
     for (u32 i = 0; i < kCastPack; ++i) {

@@ -98,8 +98,10 @@ struct LibraryMath {
   }
   template <typename T>
   static TS_FUNCTION T tanh(T x) {
-    // Metal's tanh has overflowed to NaN on large arguments.
-    return TS_MATH::tanh(larger(smaller(x, T(20)), T(-20)));
+#if defined(__METAL_VERSION__)
+    x = larger(smaller(x, T(20)), T(-20));  // Metal's has overflowed to NaN on large arguments.
+#endif
+    return TS_MATH::tanh(x);
   }
 };
 

@@ -67,7 +67,8 @@ def test_elementwise_on_random_views_dtypes_and_numbers(name, device):
         args = [operand([torch.bool] if name == "where" else dtypes, False), *(operand(dtypes, True) for _ in range(count - 1))]
         # PyTorch rounds each step of these to 16 bits, or skips rounding a scalar tensor.
         is_stepwise = name in ("floor_divide", "remainder")
-        if name == "clamp" and args[0].dtype is torch.bool:
+        # PyTorch promotes a number as a tensor when the other bound is one.
+        if name == "clamp" and torch.is_tensor(args[1]) != torch.is_tensor(args[2]):
             continue
         if is_stepwise and any(getattr(arg, "dtype", None) in FLOATS[1:] for arg in args):
             continue

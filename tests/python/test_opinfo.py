@@ -50,7 +50,7 @@ def reference(op, sample, dtype):
     rounds_to_whole = op.name in ("floor_divide", "remainder") or sample.kwargs.get("rounding_mode")
     if rounds_to_whole and dtype in (torch.float16, torch.bfloat16):
         # PyTorch rounds the quotient to 16 bits first, and we round only the result.
-        wide = [arg.float() if isinstance(arg, torch.Tensor) else arg for arg in (sample.input, *sample.args)]
+        wide = [arg.double() if isinstance(arg, torch.Tensor) else arg for arg in (sample.input, *sample.args)]
         return op.op(*wide, **sample.kwargs).to(wanted.dtype)
     return wanted
 

@@ -1,0 +1,48 @@
+# Each target sets up what it needs, in .venv and build/.
+PYTHON ?= python3
+BUILD ?= build/test
+export PATH := $(CURDIR)/.venv/bin:$(PATH)
+
+.PHONY: demo install build test test-slow test-packaging test-portability sanitize lint format bench
+
+demo: install
+	.venv/bin/python examples/demo.py $(if $(FILE),"$(FILE)")
+
+install: .venv/bin/python
+	tools/system_packages.sh build
+	.venv/bin/python -m pip install --quiet --config-settings=build-dir=build/wheel .
+
+build: .venv/requirements.txt
+	tools/system_packages.sh test || test -z "$$CI"
+	tools/build.sh $(BUILD) -DTENSORSMITH_PYTHON=ON -DCMAKE_CUDA_ARCHITECTURES=75-virtual
+
+test: build
+	.venv/bin/ctest --test-dir $(BUILD) --verbose --label-exclude 'slow|portability'
+
+test-slow test-portability: test-%: build
+	.venv/bin/ctest --test-dir $(BUILD) --verbose --no-tests=error --label-regex $*
+
+test-packaging: .venv/requirements.txt
+	.venv/bin/pytest tests/packaging
+
+sanitize: build
+	tools/sanitize.sh address,undefined
+	tools/sanitize.sh thread
+
+lint: build
+	tools/lint.sh $(BUILD)
+
+format: .venv/requirements.txt
+	.venv/bin/ruff format
+	git ls-files '*.h' '*.cpp' '*.mm' '*.cu' '*.cuh' '*.metal' | xargs clang-format -i
+
+bench: install
+	.venv/bin/python -m pip install --quiet -r bench/requirements.txt
+	.venv/bin/python bench/run.py
+
+.venv/bin/python:
+	$(PYTHON) -m venv .venv
+
+.venv/requirements.txt: tests/requirements.txt .venv/bin/python
+	.venv/bin/python -m pip install --quiet -r $<
+	cp $< $@

@@ -1,0 +1,36 @@
+add_subdirectory(cpp)
+if(TENSORSMITH_SANITIZE)
+  return()
+endif()
+
+# The example is built outside this tree, against an installed copy.
+set(prefix ${CMAKE_CURRENT_BINARY_DIR}/installed)
+add_test(NAME example.install COMMAND ${CMAKE_COMMAND} --install ${PROJECT_BINARY_DIR} --prefix ${prefix})
+add_test(NAME example.cpp COMMAND ${CMAKE_CTEST_COMMAND}
+  --build-and-test ${PROJECT_SOURCE_DIR}/examples/cpp ${CMAKE_CURRENT_BINARY_DIR}/example
+  --build-generator ${CMAKE_GENERATOR}
+  --build-options -Dtensorsmith_DIR=${prefix}/${config_folder}
+  --test-command zero_slice ${CMAKE_CURRENT_SOURCE_DIR}/fixtures/0.1/whole.safetensors weight
+                 zeroed.safetensors)
+set_tests_properties(example.install PROPERTIES FIXTURES_SETUP installed)
+set_tests_properties(example.cpp PROPERTIES
+  FIXTURES_REQUIRED installed PASS_REGULAR_EXPRESSION "the sum is now 10\n")
+
+if(NOT TENSORSMITH_PYTHON)
+  return()
+endif()
+find_package(Python 3.10 REQUIRED COMPONENTS Interpreter)
+function(add_python_test name)
+  add_test(NAME ${name} COMMAND Python::Interpreter -m pytest -q ${ARGN}
+    WORKING_DIRECTORY ${PROJECT_SOURCE_DIR})
+  set_tests_properties(${name} PROPERTIES TIMEOUT 3600
+    ENVIRONMENT "PYTHONPATH=${PROJECT_BINARY_DIR}/python;TENSORSMITH_BUILD=${PROJECT_BINARY_DIR}")
+endfunction()
+
+add_python_test(python -m "not slow" --numprocesses=auto --maxprocesses=8)
+add_python_test(python.slow -m slow)
+set_tests_properties(python.slow PROPERTIES LABELS slow)
+if(TARGET metal_sim)
+  add_python_test(portability tests/portability --numprocesses=2)
+  set_tests_properties(portability PROPERTIES LABELS portability)
+endif()

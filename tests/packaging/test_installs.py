@@ -1,0 +1,46 @@
+"""Each way to install, into a clean environment outside the checkout.
+
+TENSORSMITH_PYTHONS lists the interpreters to try. Each takes three builds.
+"""
+
+import os
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+
+ROOT = Path(__file__).parents[2]
+PYTHONS = os.environ.get("TENSORSMITH_PYTHONS", sys.executable).split()
+PUBLISHED = Path(os.environ.get("TENSORSMITH_CHECKPOINTS", ROOT.parent / "shared" / "checkpoints"), "burn-mnist-mps.pt")
+CHECK = """
+import importlib.util, sys, tensorsmith as ts
+assert importlib.util.find_spec("torch") is None
+tensors = ts.open(sys.argv[1], "auto").load()
+assert all(tensor.isfinite().all() for tensor in tensors.values())
+assert (ts.ones(2, 2) @ ts.ones(2)).numpy().tolist() == [2, 2]
+print(len(tensors))
+"""
+
+
+@pytest.mark.parametrize("form", ["wheel", "sdist", "git"])
+@pytest.mark.parametrize("python", PYTHONS)
+def test_installs_and_loads_without_torch(python, form, tmp_path, monkeypatch):
+    def run(*command):
+        return subprocess.check_output(command, cwd=tmp_path, text=True).strip()
+
+    monkeypatch.delenv("PYTHONPATH", raising=False)
+    run(python, "-m", "venv", "venv")
+    scripts = tmp_path / "venv" / "bin"
+    if form == "wheel":
+        run(scripts / "pip", "wheel", "--no-deps", "--wheel-dir=dist", ROOT)
+    elif form == "sdist":
+        run(sys.executable, "-m", "build", "--sdist", "--outdir=dist", ROOT)
+    run(scripts / "pip", "install", f"git+{ROOT.as_uri()}" if form == "git" else next(tmp_path.glob("dist/*")))
+
+    checkpoint, count = (PUBLISHED, 20) if PUBLISHED.exists() else (ROOT / "examples" / "tagged_cuda.pt", 4)
+    assert run(scripts / "python", "-c", CHECK, checkpoint) == str(count)
+    run("cmake", "-S", ROOT / "examples" / "cpp", "-B", "example", f"-Dtensorsmith_DIR={run(scripts / 'tensorsmith', '--cmake-dir')}")
+    run("cmake", "--build", "example")
+    weights = ROOT / "tests" / "fixtures" / "0.1" / "whole.safetensors"
+    assert run("example/zero_slice", weights, "weight", "out.safetensors") == "the sum is now 10"

@@ -1,0 +1,10 @@
+#!/bin/sh
+# Usage: lint.sh BUILD_FOLDER
+set -eu
+
+ruff check
+ruff format --check
+mypy
+check-jsonschema --builtin-schema vendor.github-workflows .github/workflows/*.yml
+git ls-files '*.h' '*.cpp' '*.mm' '*.cu' '*.cuh' '*.metal' | xargs clang-format --dry-run --Werror
+python tools/tidy.py "$1"

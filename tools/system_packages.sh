@@ -1,0 +1,32 @@
+#!/bin/sh
+# Installs the system packages that a "build" or a "test" needs, or says what to install.
+set -eu
+
+if [ "$(uname)" = Darwin ]; then
+  [ "$1" = build ] || brew list doctest >/dev/null 2>&1 || brew install doctest
+  exit
+fi
+
+wanted="g++ zlib1g-dev"
+if [ "$1" = test ]; then
+  wanted="$wanted doctest-dev clang-19 libclang-rt-19-dev libblocksruntime-dev qemu-user"
+  [ "$(uname -m)" = aarch64 ] || wanted="$wanted g++-aarch64-linux-gnu"
+fi
+
+if ! command -v dpkg-query >/dev/null; then
+  echo "This is not Debian or Ubuntu. If the build fails, install your system's: $wanted" >&2
+  exit
+fi
+missing=""
+for package in $wanted; do
+  dpkg-query -W -f '${Status}' "$package" 2>/dev/null | grep -q 'ok installed' || missing="$missing $package"
+done
+[ -n "$missing" ] || exit 0
+
+as_root=""
+[ "$(id -u)" = 0 ] || as_root="sudo -n"
+# shellcheck disable=SC2086
+if ! { $as_root apt-get update -qq && $as_root apt-get install -qq -y $missing >/dev/null; }; then
+  echo "Could not install what is missing. Please run: sudo apt-get install$missing" >&2
+  exit 1
+fi
