@@ -1,4 +1,4 @@
-"""Loading and saving. Each trial is a fresh process, whose device is opened before the clock starts."""
+"""Loading and saving. Each trial is a fresh process, with its device already open."""
 
 import concurrent.futures
 import importlib
@@ -15,21 +15,30 @@ from typing import Any
 
 import numpy as np
 import safetensors.torch
+import tensorsmith as ts
 import torch
 from loaders import LOADERS, PEERS, is_installed
 from timing import US, Result, fastest, race
 
-import tensorsmith as ts
-
 Shapes = dict[str, tuple[int, ...]]
-NAMES = {"zip": "model.pt", "legacy": "legacy.pt", "safetensors": "model.safetensors", "sharded": "sharded"}
+NAMES = {
+    "zip": "model.pt",
+    "legacy": "legacy.pt",
+    "safetensors": "model.safetensors",
+    "sharded": "sharded",
+}
 
 
 def transformer(layers: int, width: int, vocabulary: int) -> Shapes:
     """A GPT-2's tensors: a few large matrices among many small vectors."""
     shapes: Shapes = {"tokens": (vocabulary, width), "positions": (2048, width)}
     for layer in range(layers):
-        for part, (rows, columns) in {"qkv": (3, 1), "out": (1, 1), "up": (4, 1), "down": (1, 4)}.items():
+        for part, (rows, columns) in {
+            "qkv": (3, 1),
+            "out": (1, 1),
+            "up": (4, 1),
+            "down": (1, 4),
+        }.items():
             shapes[f"{layer}.{part}.weight"] = rows * width, columns * width
             shapes[f"{layer}.{part}.bias"] = (rows * width,)
         shapes |= {f"{layer}.norm{i}": (width,) for i in range(4)}
@@ -63,9 +72,15 @@ def fingerprint(tensors: dict[str, Any]) -> int:
     total = 0
     for number, name in enumerate(sorted(filter(None, tensors))):
         tensor = tensors[name]
-        shared = torch.from_numpy(np.array(tensor)) if type(tensor).__module__ == "mlx.core" else torch.from_dlpack(tensor)
+        shared = (
+            torch.from_numpy(np.array(tensor))
+            if type(tensor).__module__ == "mlx.core"
+            else torch.from_dlpack(tensor)
+        )
         rows = shared.view(torch.int32).view(len(shared), -1).sum(1)
-        total += (number + 1) * int((rows * torch.arange(1, len(rows) + 1, device=rows.device)).sum())
+        total += (number + 1) * int(
+            (rows * torch.arange(1, len(rows) + 1, device=rows.device)).sum()
+        )
     return total
 
 
@@ -80,12 +95,16 @@ def write_files(folder: Path, shapes: Shapes, kinds: set[str], device: str) -> i
         safetensors.torch.save_file(state, folder / NAMES["safetensors"])
     if "sharded" in kinds:
         (folder / "sharded").mkdir(exist_ok=True)
-        ts.save(state, folder / "sharded" / "model.safetensors", max_shard_size=10**9, durable=False)
+        ts.save(
+            state, folder / "sharded" / "model.safetensors", max_shard_size=10**9, durable=False
+        )
     return expected
 
 
 def peak_bytes() -> int:
-    return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * (1 if sys.platform == "darwin" else 1024)
+    return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * (
+        1 if sys.platform == "darwin" else 1024
+    )
 
 
 def time_load(name: str, folder: Path, device: str, cold: bool) -> tuple[float, int, int | None]:
@@ -130,7 +149,9 @@ def time_pinned_copy(payload: int) -> float:
 
 
 class Workload:
-    def __init__(self, folder: Path, shapes: Shapes, device: str, repeats: int, kinds: set[str]) -> None:
+    def __init__(
+        self, folder: Path, shapes: Shapes, device: str, repeats: int, kinds: set[str]
+    ) -> None:
         self.folder, self.shapes, self.device, self.repeats = folder, shapes, device, repeats
         self.payload = sum(4 * int(np.prod(shape)) for shape in shapes.values())
         self.size = f"{self.payload / 1e9:.1f} GB"
@@ -146,7 +167,9 @@ class Workload:
         for _ in range(self.repeats):
             for name in list(times):
                 try:
-                    seconds, peak, found = in_fresh_process(time_load, name, self.folder, self.device, cold)
+                    seconds, peak, found = in_fresh_process(
+                        time_load, name, self.folder, self.device, cold
+                    )
                 except (OSError, RuntimeError, TypeError) as failure:
                     if name.startswith(US):
                         raise
@@ -159,10 +182,14 @@ class Workload:
         return {name: statistics.median(samples) for name, samples in times.items()}
 
     def saves(self, target: float | None) -> Result:
-        times: dict[str, list[float]] = {name: [] for name in (US, "torch.save", "safetensors", "tensorsmith, durable")}
+        times: dict[str, list[float]] = {
+            name: [] for name in (US, "torch.save", "safetensors", "tensorsmith, durable")
+        }
         for _ in range(self.repeats):
             for name, samples in times.items():
-                seconds, found = in_fresh_process(time_save, name, self.folder, self.shapes, self.device)
+                seconds, found = in_fresh_process(
+                    time_save, name, self.folder, self.shapes, self.device
+                )
                 self._check(name, found)
                 samples.append(seconds)
         seconds = {name: statistics.median(samples) for name, samples in times.items()}
@@ -172,11 +199,17 @@ class Workload:
 
 def on_gpu(folder: Path, device: str, repeats: int, parts: set[str]) -> Iterator[Result]:
     formats = [f"{US}, {kind}" for kind in ("safetensors", "legacy", "sharded", "as torch tensors")]
-    work = Workload(folder, LARGE, device, repeats, set(NAMES) if "load" in parts else {"safetensors"})
+    work = Workload(
+        folder, LARGE, device, repeats, set(NAMES) if "load" in parts else {"safetensors"}
+    )
     peers = ["torch.load", *PEERS[device]]
     if "load" in parts:
         seconds = work.loads([US, *formats, *peers])
-        targets = [(US, "torch.load", 18), (US, fastest(seconds, peers), 1.3), *((name, US, 0.9) for name in formats)]
+        targets = [
+            (US, "torch.load", 18),
+            (US, fastest(seconds, peers), 1.3),
+            *((name, US, 0.9) for name in formats),
+        ]
         if device == "cuda":
             seconds["pinned copy"] = in_fresh_process(time_pinned_copy, work.payload)
             targets.insert(2, (US, "pinned copy", 0.65))
@@ -199,7 +232,12 @@ def on_cpu(folder: Path, device: str, repeats: int, parts: set[str]) -> Iterator
         targets = [(US, "torch.load", 3), (US, "bare threaded read", 0.8)]
         yield Result(f"Load {work.size} into owned memory", seconds, targets, work.payload, note)
         mapping = ["tensorsmith, mmap", "torch.load, mmap, touched"]
-        yield Result(f"Map {work.size} unverified, and touch every page", work.loads(mapping), [(*mapping, 0.9)], work.payload)
+        yield Result(
+            f"Map {work.size} unverified, and touch every page",
+            work.loads(mapping),
+            [(*mapping, 0.9)],
+            work.payload,
+        )
     if "save" in parts:
         yield work.saves(1.5)
 
@@ -209,6 +247,15 @@ def small_files(folder: Path, device: str, repeats: int) -> Iterator[Result]:
     yield Result("Load 20,000 tiny tensors", seconds, [(US, "torch.load", 3)])
     if device == "cpu":
         torch.save(make_state(transformer(1, 64, 100), device), path := folder / "small.pt")
-        commands = {name: [sys.executable, "-c", f"import {name}; {name}.load({str(path)!r})"] for name in (US, "torch")}
-        seconds = race({name: lambda c=command: subprocess.run(c, check=True) for name, command in commands.items()}, lambda: None)
+        commands = {
+            name: [sys.executable, "-c", f"import {name}; {name}.load({str(path)!r})"]
+            for name in (US, "torch")
+        }
+        seconds = race(
+            {
+                name: lambda c=command: subprocess.run(c, check=True)
+                for name, command in commands.items()
+            },
+            lambda: None,
+        )
         yield Result("Start Python, import, and load a small file", seconds, [(US, "torch", 8)])

@@ -1,4 +1,4 @@
-"""Each way of loading, with its best settings, and the physical limits. All return named tensors."""
+"""Each way of loading, with its best settings, and the physical limits."""
 
 import concurrent.futures
 import functools
@@ -9,9 +9,8 @@ from collections.abc import Callable
 from typing import Any
 
 import safetensors.torch
-import torch
-
 import tensorsmith as ts
+import torch
 
 PIECE = 2 << 20
 Loader = Callable[[str, str], Any]
@@ -74,23 +73,54 @@ LOADERS: dict[str, tuple[str, str, Loader]] = {
     "tensorsmith, safetensors": ("safetensors", "", ts.load),
     "tensorsmith, legacy": ("legacy", "", ts.load),
     "tensorsmith, sharded": ("sharded", "", ts.load),
-    "tensorsmith, mmap": ("zip", "", lambda path, device: _touched(ts.load(path, device, mmap=True, verify=False))),
+    "tensorsmith, mmap": (
+        "zip",
+        "",
+        lambda path, device: _touched(ts.load(path, device, mmap=True, verify=False)),
+    ),
     "torch.load": ("zip", "", torch.load),
     "torch.load, mmap": ("zip", "", functools.partial(torch.load, mmap=True)),
-    "torch.load, mmap, touched": ("zip", "", lambda path, device: _touched(torch.load(path, device, mmap=True))),
+    "torch.load, mmap, touched": (
+        "zip",
+        "",
+        lambda path, device: _touched(torch.load(path, device, mmap=True)),
+    ),
     "safetensors": ("safetensors", "", safetensors.torch.load_file),
-    "safetensors, pread": ("safetensors", "", functools.partial(safetensors.torch.load_file, backend="pread")),
+    "safetensors, pread": (
+        "safetensors",
+        "",
+        functools.partial(safetensors.torch.load_file, backend="pread"),
+    ),
     "fastsafetensors": ("safetensors", "fastsafetensors", _fastsafetensors),
-    "InstantTensor, buffered": ("safetensors", "instanttensor", functools.partial(_instanttensor, "BUFFERED")),
-    "InstantTensor, direct": ("safetensors", "instanttensor", functools.partial(_instanttensor, "")),
+    "InstantTensor, buffered": (
+        "safetensors",
+        "instanttensor",
+        functools.partial(_instanttensor, "BUFFERED"),
+    ),
+    "InstantTensor, direct": (
+        "safetensors",
+        "instanttensor",
+        functools.partial(_instanttensor, ""),
+    ),
     "MLX": ("safetensors", "mlx", _mlx),
     "bare threaded read": ("zip", "", functools.partial(_bare_read, CORES, 0, True)),
     "disk, buffered": ("zip", "", functools.partial(_bare_read, 16, 0, False)),
-    "disk, direct": ("zip", "", functools.partial(_bare_read, 16, getattr(os, "O_DIRECT", 0), False)),
+    "disk, direct": (
+        "zip",
+        "",
+        functools.partial(_bare_read, 16, getattr(os, "O_DIRECT", 0), False),
+    ),
 }
 
 PEERS = {
-    "cuda": ["torch.load, mmap", "safetensors", "safetensors, pread", "fastsafetensors", "InstantTensor, buffered", "InstantTensor, direct"],
+    "cuda": [
+        "torch.load, mmap",
+        "safetensors",
+        "safetensors, pread",
+        "fastsafetensors",
+        "InstantTensor, buffered",
+        "InstantTensor, direct",
+    ],
     "mps": ["torch.load, mmap", "safetensors", "safetensors, pread", "MLX"],
     "cpu": ["safetensors, pread"],
 }

@@ -12,24 +12,35 @@ from pathlib import Path
 import files
 import operations
 import report
+import tensorsmith as ts
 from loaders import CORES
 from timing import Result
-
-import tensorsmith as ts
 
 PARTS = ("load", "cold", "save", "small", "movement", "arithmetic", "lstm")
 HERE = Path(__file__).parent
 
 
 def setting(device: str, repeats: int) -> str:
-    described = Path("/proc/cpuinfo").read_text().splitlines() if Path("/proc/cpuinfo").exists() else []
-    processor = next((line.partition(": ")[2] for line in described if line.startswith("model name")), platform.machine())
+    described = (
+        Path("/proc/cpuinfo").read_text().splitlines() if Path("/proc/cpuinfo").exists() else []
+    )
+    processor = next(
+        (line.partition(": ")[2] for line in described if line.startswith("model name")),
+        platform.machine(),
+    )
     gpu = "" if device == "cpu" else f"{getattr(ts, device).get_device_name()}; "
-    installed = {package.name.lower(): package.version for package in importlib.metadata.distributions()}
-    peers = ("torch", "safetensors", *{"cuda": ("fastsafetensors", "instanttensor"), "mps": ("mlx",)}.get(device, ()))
+    installed = {
+        package.name.lower(): package.version for package in importlib.metadata.distributions()
+    }
+    peers = (
+        "torch",
+        "safetensors",
+        *{"cuda": ("fastsafetensors", "instanttensor"), "mps": ("mlx",)}.get(device, ()),
+    )
     versions = ", ".join(f"{name} {installed[name]}" for name in peers if name in installed)
     return (
-        f"{gpu}{CORES} cores of {processor}; {platform.system()}; Python {platform.python_version()}, "
+        f"{gpu}{CORES} cores of {processor}; {platform.system()}; "
+        f"Python {platform.python_version()}, "
         f"{versions}. Loads and saves are medians of {repeats}."
     )
 
@@ -37,10 +48,16 @@ def setting(device: str, repeats: int) -> str:
 def measure(device: str, parts: set[str], repeats: int, scratch: str | None) -> Iterator[Result]:
     with tempfile.TemporaryDirectory(dir=scratch) as folder:
         if parts & {"load", "cold", "save"}:
-            yield from (files.on_cpu if device == "cpu" else files.on_gpu)(Path(folder), device, repeats, parts)
+            yield from (files.on_cpu if device == "cpu" else files.on_gpu)(
+                Path(folder), device, repeats, parts
+            )
         if "small" in parts:
             yield from files.small_files(Path(folder), device, repeats)
-    for part, suite in (("movement", operations.movement), ("arithmetic", operations.arithmetic), ("lstm", operations.lstms)):
+    for part, suite in (
+        ("movement", operations.movement),
+        ("arithmetic", operations.arithmetic),
+        ("lstm", operations.lstms),
+    ):
         if part in parts:
             yield from suite(device)
 
@@ -51,19 +68,27 @@ def main() -> None:
     parser.add_argument("--only", nargs="*", choices=PARTS, help="measure just these parts")
     parser.add_argument("--repeats", type=int, default=5)
     parser.add_argument("--scratch", help="a folder on the disk to test, with 30 GB free")
-    parser.add_argument("--report", action="store_true", help="only rewrite the docs from saved results")
+    parser.add_argument(
+        "--report", action="store_true", help="only rewrite the docs from saved results"
+    )
     arguments = parser.parse_args()
     devices = arguments.devices or dict.fromkeys([ts.device("auto").type, "cpu"])
     for device in () if arguments.report else devices:
         if getattr(ts, device).is_simulated():
             parser.error(f"{device} is simulated in this build, so its speed means nothing")
         saved = HERE / "results" / f"{device}.json"
+        saved.parent.mkdir(exist_ok=True)
         run = {"setting": setting(device, arguments.repeats), "results": {}}
         # Parts that were measured separately, in the same setting, add up to one table.
-        if saved.exists() and (earlier := json.loads(saved.read_text()))["setting"] == run["setting"]:
+        if (
+            saved.exists()
+            and (earlier := json.loads(saved.read_text()))["setting"] == run["setting"]
+        ):
             run = earlier
         print(run["setting"])
-        for result in measure(device, set(arguments.only or PARTS), arguments.repeats, arguments.scratch):
+        for result in measure(
+            device, set(arguments.only or PARTS), arguments.repeats, arguments.scratch
+        ):
             print(*report.rows(result), *report.remarks(result), sep="\n", flush=True)
             run["results"][result.work] = dataclasses.asdict(result)
             saved.write_text(json.dumps(run, indent=1) + "\n")

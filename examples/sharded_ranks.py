@@ -5,10 +5,9 @@ Usage: torchrun --nproc-per-node 2 sharded_ranks.py CHECKPOINT
 
 import sys
 
+import tensorsmith as ts
 import torch
 import torch.distributed as dist
-
-import tensorsmith as ts
 
 dist.init_process_group("gloo")
 rank, ranks = dist.get_rank(), dist.get_world_size()

@@ -93,7 +93,8 @@ class MetalBackend final : public Backend {
 
   std::optional<Buffer> allocate(std::uint64_t size) override {
     @autoreleasepool {
-      id<MTLBuffer> buffer = [device_ newBufferWithLength:size options:MTLResourceStorageModeShared];
+      id<MTLBuffer> buffer = [device_ newBufferWithLength:size
+                                                  options:MTLResourceStorageModeShared];
       if (buffer == nil) return std::nullopt;
       auto* host = static_cast<std::byte*>(buffer.contents);
       return Buffer{{(__bridge_retained void*)buffer, 0}, host, size};
@@ -152,6 +153,8 @@ std::unique_ptr<Backend> open_device(int /*index*/) {
 }  // namespace
 }  // namespace metal
 
-Driver metal_driver() { return {metal::discover, metal::open_device, TENSORSMITH_METAL_IS_SIMULATED}; }
+Driver metal_driver() {
+  return {metal::discover, metal::open_device, TENSORSMITH_METAL_IS_SIMULATED};
+}
 
 }  // namespace tensorsmith::detail

@@ -26,7 +26,8 @@ Object required(Object object, const char* what) {
 
 class MetalFence final : public Fence {
  public:
-  MetalFence(std::vector<id<MTLCommandBuffer>> buffers, id<MTLSharedEvent> event, std::uint64_t value)
+  MetalFence(std::vector<id<MTLCommandBuffer>> buffers, id<MTLSharedEvent> event,
+             std::uint64_t value)
       : buffers_(std::move(buffers)), event_(event), value_(value) {}
   ~MetalFence() override {
     @autoreleasepool {
@@ -69,7 +70,9 @@ class MetalFence final : public Fence {
     throw Error("Metal gave no time for an event; synchronize and use the host's clock instead");
   }
 
-  void hold_back(id<MTLCommandBuffer> later) const { [later encodeWaitForEvent:event_ value:value_]; }
+  void hold_back(id<MTLCommandBuffer> later) const {
+    [later encodeWaitForEvent:event_ value:value_];
+  }
 
  private:
   std::vector<id<MTLCommandBuffer>> buffers_;

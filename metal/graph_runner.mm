@@ -29,7 +29,9 @@ bool is_row_major(const Array& array) {
 }
 
 void copy_array(Commands& commands, const Array& out, const Array& in) {
-  kernels::CopyArgs args{{}, kernel_type(in.dtype), kernel_type(out.dtype),
+  kernels::CopyArgs args{{},
+                         kernel_type(in.dtype),
+                         kernel_type(out.dtype),
                          static_cast<std::uint64_t>(itemsize(out.dtype))};
   args.walk.count = out.numel();
   args.walk.rank = 3;
@@ -63,7 +65,9 @@ class GraphRunner::Placeholder {
     direct_ = may_bind && array.address.offset == 0 && array.dtype == dtype && is_row_major(array);
     if (direct_) return;
     buffer_ = runner.scratch(slot, array.numel() * itemsize(dtype));
-    bound_ = {{(__bridge void*)buffer_, 0}, dtype, array.sizes,
+    bound_ = {{(__bridge void*)buffer_, 0},
+              dtype,
+              array.sizes,
               {array.sizes[1] * array.sizes[2], array.sizes[2], 1}};
   }
 
@@ -100,7 +104,8 @@ id<MTLBuffer> GraphRunner::scratch(std::size_t slot, std::uint64_t size) {
     buffer = [device_ newBufferWithLength:length options:MTLResourceStorageModeShared];
   }
   if (buffer == nil) {
-    throw OutOfMemoryError(text("cannot allocate ", ByteSize{size}, " on mps:0 for an operand of "
+    throw OutOfMemoryError(text("cannot allocate ", ByteSize{size},
+                                " on mps:0 for an operand of "
                                 "MPSGraph; free some tensors and call empty_cache"));
   }
   if (kept) scratch_[slot] = buffer;
@@ -120,9 +125,10 @@ void GraphRunner::run(const Call& call) {
     const bool is_input = placeholders.size() < input_count;
     const bool transposed = is_input && !is_row_major(array) && is_row_major(swapped(array));
     // A graph may write a result while it still reads its feeds, so they share no buffer.
-    const bool may_bind = is_input || std::ranges::none_of(placeholders, [&](const Placeholder& other) {
-      return other.bound().address.buffer == array.address.buffer;
-    });
+    const bool may_bind =
+        is_input || std::ranges::none_of(placeholders, [&](const Placeholder& other) {
+          return other.bound().address.buffer == array.address.buffer;
+        });
     placeholders.emplace_back(*this, placeholders.size(), transposed ? swapped(array) : array,
                               graph_dtype(call.routine, array), may_bind);
     const Array& bound = placeholders.back().bound();

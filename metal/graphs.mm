@@ -9,7 +9,8 @@ namespace {
 
 using Tensors = std::vector<MPSGraphTensor*>;
 
-MPSGraphTensor* reshaped(MPSGraph* graph, MPSGraphTensor* tensor, const std::vector<std::int64_t>& sizes) {
+MPSGraphTensor* reshaped(MPSGraph* graph, MPSGraphTensor* tensor,
+                         const std::vector<std::int64_t>& sizes) {
   return [graph reshapeTensor:tensor withShape:shape_of(sizes) name:nil];
 }
 
@@ -68,13 +69,16 @@ Tensors build_lstm(MPSGraph* graph, const GraphKey& key, const Tensors& in) {
 Tensors build_routine(MPSGraph* graph, const GraphKey& key, const Tensors& in) {
   switch (key.routine) {
     case Routine::Product:
-    case Routine::AddProduct: return build_product(graph, in);
-    case Routine::Sum: return {[graph reductionSumWithTensor:in[0] axis:1 name:nil]};
+    case Routine::AddProduct:
+      return build_product(graph, in);
+    case Routine::Sum:
+      return {[graph reductionSumWithTensor:in[0] axis:1 name:nil]};
     case Routine::Largest:
       return {[graph reductionMaximumPropagateNaNWithTensor:in[0] axis:1 name:nil]};
     case Routine::Smallest:
       return {[graph reductionMinimumPropagateNaNWithTensor:in[0] axis:1 name:nil]};
-    default: return build_lstm(graph, key, in);
+    default:
+      return build_lstm(graph, key, in);
   }
 }
 
@@ -87,8 +91,11 @@ Graph build(const GraphKey& key, const std::vector<Array>& outputs) {
                                  dataType:data_type_of(input.dtype)
                                      name:nil];
     built.inputs.push_back(fed);
-    logical.push_back(
-        input.transposed ? [built.graph transposeTensor:fed dimension:1 withDimension:2 name:nil] : fed);
+    logical.push_back(input.transposed ? [built.graph transposeTensor:fed
+                                                            dimension:1
+                                                        withDimension:2
+                                                                 name:nil]
+                                       : fed);
   }
   built.outputs = build_routine(built.graph, key, logical);
   for (std::size_t i = 0; i < outputs.size(); ++i) {
@@ -101,7 +108,8 @@ Graph build(const GraphKey& key, const std::vector<Array>& outputs) {
 }  // namespace
 
 DType graph_dtype(Routine routine, const Array& array) {
-  return routine == Routine::Product && array.dtype == DType::Float16 ? DType::Float16 : DType::Float32;
+  return routine == Routine::Product && array.dtype == DType::Float16 ? DType::Float16
+                                                                      : DType::Float32;
 }
 
 bool is_safe_for_graph(const Call& call) {
@@ -109,7 +117,8 @@ bool is_safe_for_graph(const Call& call) {
   const auto fits = [](const Array& array) {
     return is_floating_point(array.dtype) && static_cast<std::uint64_t>(array.numel()) < kGiB;
   };
-  if (!std::ranges::all_of(call.inputs, fits) || !std::ranges::all_of(call.outputs, fits)) return false;
+  if (!std::ranges::all_of(call.inputs, fits) || !std::ranges::all_of(call.outputs, fits))
+    return false;
   // On M1 and M2, a product over 32767 or more terms reads beyond its operands.
   constexpr std::int64_t kFirstWrongDepth = 32767;
   const auto& sizes = call.inputs[0].sizes;

@@ -56,7 +56,8 @@ id<MTLComputePipelineState> Pipelines::get(const Kernel& kernel) {
   id<MTLFunction> function =
       [library(kernel.family) newFunctionWithName:[NSString stringWithUTF8String:kernel.name]];
   NSError* error = nil;
-  if (function != nil) pipeline = [device_ newComputePipelineStateWithFunction:function error:&error];
+  if (function != nil)
+    pipeline = [device_ newComputePipelineStateWithFunction:function error:&error];
   if (pipeline == nil) throw_unbuilt(kernel.name, error);
   pipelines_[kernel.name] = pipeline;
   return pipeline;

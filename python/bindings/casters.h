@@ -69,7 +69,8 @@ struct type_caster<tensorsmith::Device> {
     value = source.cast<std::string_view>();
     return true;
   }
-  static handle cast(tensorsmith::Device device, return_value_policy /*policy*/, handle /*parent*/) {
+  static handle cast(tensorsmith::Device device, return_value_policy /*policy*/,
+                     handle /*parent*/) {
     return handle(tensorsmith::python::registered().make_device)(device.str()).release();
   }
 };
@@ -86,7 +87,8 @@ struct type_caster<tensorsmith::Scalar> {
     if (scalar) value = *scalar;
     return scalar.has_value();
   }
-  static handle cast(const tensorsmith::Scalar& scalar, return_value_policy /*policy*/, handle /*parent*/) {
+  static handle cast(const tensorsmith::Scalar& scalar, return_value_policy /*policy*/,
+                     handle /*parent*/) {
     return pybind11::cast(scalar.value()).release();
   }
 
@@ -95,8 +97,10 @@ struct type_caster<tensorsmith::Scalar> {
 
 /// Results become the package's subclass, which adds the methods that are written in Python.
 template <>
-struct type_caster<tensorsmith::python::Variable> : type_caster_base<tensorsmith::python::Variable> {
-  static handle cast(tensorsmith::python::Variable variable, return_value_policy /*policy*/, handle parent) {
+struct type_caster<tensorsmith::python::Variable>
+    : type_caster_base<tensorsmith::python::Variable> {
+  static handle cast(tensorsmith::python::Variable variable, return_value_policy /*policy*/,
+                     handle parent) {
     auto result = reinterpret_steal<object>(
         type_caster_base::cast(std::move(variable), return_value_policy::move, parent));
     static PyObject* const attribute = PyUnicode_InternFromString("__class__");

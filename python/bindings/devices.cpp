@@ -10,7 +10,8 @@ namespace tensorsmith::python {
 void bind_devices(py::module_& module) {
   module.def("resolve_device", [](Device device) { return device; });
   module.def("why_unavailable", &detail::why_unavailable, kWithoutGil);
-  module.def("device_count", [](Device device) { return device_count(device.type()); }, kWithoutGil);
+  module.def(
+      "device_count", [](Device device) { return device_count(device.type()); }, kWithoutGil);
   module.def("is_simulated", [](Device device) { return is_simulated(device.type()); });
   module.def("device_name", &device_name, kWithoutGil);
   module.def("synchronize", &synchronize, kWithoutGil);
@@ -19,15 +20,17 @@ void bind_devices(py::module_& module) {
   module.def("set_memory_limit", &set_memory_limit, kWithoutGil);
   module.def("memory_stats", [](Device device) {
     const MemoryStats stats = memory_stats(device);
-    return py::dict("allocated_bytes"_a = stats.allocated_bytes, "reserved_bytes"_a = stats.reserved_bytes,
+    return py::dict("allocated_bytes"_a = stats.allocated_bytes,
+                    "reserved_bytes"_a = stats.reserved_bytes,
                     "peak_allocated_bytes"_a = stats.peak_allocated_bytes,
-                    "peak_reserved_bytes"_a = stats.peak_reserved_bytes, "limit_bytes"_a = stats.limit_bytes,
-                    "buffers"_a = stats.buffers);
+                    "peak_reserved_bytes"_a = stats.peak_reserved_bytes,
+                    "limit_bytes"_a = stats.limit_bytes, "buffers"_a = stats.buffers);
   });
   module.def("counters", [](Device device) {
     const Counters counted = counters(device);
     return py::dict("byte_fills"_a = counted.byte_fills, "kernel_fills"_a = counted.kernel_fills,
-                    "byte_copies"_a = counted.byte_copies, "kernel_copies"_a = counted.kernel_copies,
+                    "byte_copies"_a = counted.byte_copies,
+                    "kernel_copies"_a = counted.kernel_copies,
                     "submissions"_a = counted.submissions, "host_waits"_a = counted.host_waits);
   });
 

@@ -13,18 +13,22 @@ namespace {
 using namespace detail;
 
 constexpr std::pair<DType, dlpack::ElementType> kElementTypes[] = {
-    {DType::Int8, {0, 8, 1}},          {DType::Int16, {0, 16, 1}},         {DType::Int32, {0, 32, 1}},
-    {DType::Int64, {0, 64, 1}},        {DType::UInt8, {1, 8, 1}},          {DType::UInt16, {1, 16, 1}},
-    {DType::UInt32, {1, 32, 1}},       {DType::UInt64, {1, 64, 1}},        {DType::Float16, {2, 16, 1}},
-    {DType::Float32, {2, 32, 1}},      {DType::Float64, {2, 64, 1}},       {DType::BFloat16, {4, 16, 1}},
-    {DType::Complex32, {5, 32, 1}},    {DType::Complex64, {5, 64, 1}},     {DType::Complex128, {5, 128, 1}},
-    {DType::Bool, {6, 8, 1}},          {DType::Float8E4M3FN, {10, 8, 1}},  {DType::Float8E4M3FNUZ, {11, 8, 1}},
-    {DType::Float8E5M2, {12, 8, 1}},   {DType::Float8E5M2FNUZ, {13, 8, 1}}, {DType::Float8E8M0FNU, {14, 8, 1}},
-    {DType::Float4E2M1FNx2, {17, 4, 2}}};
+    {DType::Int8, {0, 8, 1}},           {DType::Int16, {0, 16, 1}},
+    {DType::Int32, {0, 32, 1}},         {DType::Int64, {0, 64, 1}},
+    {DType::UInt8, {1, 8, 1}},          {DType::UInt16, {1, 16, 1}},
+    {DType::UInt32, {1, 32, 1}},        {DType::UInt64, {1, 64, 1}},
+    {DType::Float16, {2, 16, 1}},       {DType::Float32, {2, 32, 1}},
+    {DType::Float64, {2, 64, 1}},       {DType::BFloat16, {4, 16, 1}},
+    {DType::Complex32, {5, 32, 1}},     {DType::Complex64, {5, 64, 1}},
+    {DType::Complex128, {5, 128, 1}},   {DType::Bool, {6, 8, 1}},
+    {DType::Float8E4M3FN, {10, 8, 1}},  {DType::Float8E4M3FNUZ, {11, 8, 1}},
+    {DType::Float8E5M2, {12, 8, 1}},    {DType::Float8E5M2FNUZ, {13, 8, 1}},
+    {DType::Float8E8M0FNU, {14, 8, 1}}, {DType::Float4E2M1FNx2, {17, 4, 2}}};
 using TypePair = std::pair<DType, dlpack::ElementType>;
 
 std::pair<int, int> dlpack_device(Device device) {
-  if (device.type() == DeviceType::Meta) throw py::buffer_error("a meta tensor has no data to share");
+  if (device.type() == DeviceType::Meta)
+    throw py::buffer_error("a meta tensor has no data to share");
   constexpr int kByType[] = {dlpack::kCpu, dlpack::kCuda, dlpack::kMetal};
   return {kByType[static_cast<int>(device.type())], device.index()};
 }
@@ -33,12 +37,15 @@ Device device_of(int type, int index) {
   if (type == dlpack::kCpu || type == dlpack::kCudaHost) return DeviceType::CPU;
   if (type == dlpack::kCuda) return {DeviceType::CUDA, index};
   if (type == dlpack::kMetal) return {DeviceType::MPS, index};
-  throw py::buffer_error(text("from_dlpack: device type ", type, " is not cpu, CUDA or Metal; copy it to the cpu first"));
+  throw py::buffer_error(text("from_dlpack: device type ", type,
+                              " is not cpu, CUDA or Metal; copy it to the cpu first"));
 }
 
 std::optional<std::intptr_t> current_stream_handle(int type, int index) {
   std::optional<std::intptr_t> handle;
-  Runtime::of(device_of(type, index)).enqueue({}, [&](Queue& queue) { handle = queue.exchange_handle(); });
+  Runtime::of(device_of(type, index)).enqueue({}, [&](Queue& queue) {
+    handle = queue.exchange_handle();
+  });
   return handle;
 }
 
@@ -49,7 +56,8 @@ void prepare_export(const Tensor& tensor) {
   Memory& memory = tensor.storage().memory();
   wait_for_host(memory, Mode::Read);
   Runtime& runtime = memory.runtime();
-  if (runtime.traits.asynchronous) runtime.scheduler.wait_until_idle(*memory.access(Mode::Read).uses);
+  if (runtime.traits.asynchronous)
+    runtime.scheduler.wait_until_idle(*memory.access(Mode::Read).uses);
   memory.share();
 }
 
@@ -63,23 +71,30 @@ py::capsule export_as(const Tensor& tensor) {
   };
   const auto* type = std::ranges::find(kElementTypes, tensor.dtype(), &TypePair::first);
   if (type == std::end(kElementTypes)) {
-    throw py::buffer_error(text("DLPack has no type for ", tensor.dtype(), "; share .view(uint8) instead"));
+    throw py::buffer_error(
+        text("DLPack has no type for ", tensor.dtype(), "; share .view(uint8) instead"));
   }
   const auto [device_type, device_id] = dlpack_device(tensor.device());
   auto* held = new Export{tensor, tensor.shape(), tensor.strides()};
   // On Metal, `data` is the buffer object. Elsewhere consumers expect no byte offset.
   const Address first = address_of(tensor);
   const bool flat = first.buffer == nullptr;
-  held->managed.tensor = {flat ? flat_pointer<void>(first.offset) : first.buffer, device_type, device_id,
-                          static_cast<std::int32_t>(tensor.dim()), type->second, held->shape.data(),
-                          held->strides.data(), flat ? 0 : first.offset};
+  held->managed.tensor = {flat ? flat_pointer<void>(first.offset) : first.buffer,
+                          device_type,
+                          device_id,
+                          static_cast<std::int32_t>(tensor.dim()),
+                          type->second,
+                          held->shape.data(),
+                          held->strides.data(),
+                          flat ? 0 : first.offset};
   held->managed.context = held;
   held->managed.deleter = [](Managed* managed) { delete static_cast<Export*>(managed->context); };
-  return py::reinterpret_steal<py::capsule>(PyCapsule_New(&held->managed, Managed::kName, [](PyObject* capsule) {
-    if (PyCapsule_IsValid(capsule, Managed::kName) == 0) return;
-    auto* unused = static_cast<Managed*>(PyCapsule_GetPointer(capsule, Managed::kName));
-    unused->deleter(unused);
-  }));
+  return py::reinterpret_steal<py::capsule>(
+      PyCapsule_New(&held->managed, Managed::kName, [](PyObject* capsule) {
+        if (PyCapsule_IsValid(capsule, Managed::kName) == 0) return;
+        auto* unused = static_cast<Managed*>(PyCapsule_GetPointer(capsule, Managed::kName));
+        unused->deleter(unused);
+      }));
 }
 
 template <typename Managed>
@@ -92,12 +107,15 @@ Tensor import_as(const py::capsule& capsule) {
   }
   const dlpack::Description& given = managed->tensor;
   const auto* type = std::ranges::find(kElementTypes, given.dtype, &TypePair::second);
-  if (type == std::end(kElementTypes)) throw py::buffer_error("from_dlpack: the element type is unknown");
+  if (type == std::end(kElementTypes))
+    throw py::buffer_error("from_dlpack: the element type is unknown");
   const Device device = device_of(given.device_type, given.device_id);
   const Dims shape(given.shape, given.shape + given.ndim);
-  Dims strides = given.strides != nullptr ? Dims(given.strides, given.strides + given.ndim) : Layout(shape).strides();
+  Dims strides = given.strides != nullptr ? Dims(given.strides, given.strides + given.ndim)
+                                          : Layout(shape).strides();
   for (std::size_t d = 0; d < shape.size(); ++d) {
-    if (strides[d] < 0 && shape[d] > 1) throw py::buffer_error("from_dlpack: strides are negative; pass a copy");
+    if (strides[d] < 0 && shape[d] > 1)
+      throw py::buffer_error("from_dlpack: strides are negative; pass a copy");
     strides[d] = std::max<std::int64_t>(strides[d], 0);
   }
   const Layout layout(shape, strides, 0);
@@ -108,15 +126,18 @@ Tensor import_as(const py::capsule& capsule) {
   if (buffer.size != 0 && given.byte_offset + size > buffer.size) {
     throw py::buffer_error("from_dlpack: the tensor reaches outside its buffer");
   }
-  buffer = {buffer.address + given.byte_offset, buffer.host != nullptr ? buffer.host + given.byte_offset : nullptr, size};
+  buffer = {buffer.address + given.byte_offset,
+            buffer.host != nullptr ? buffer.host + given.byte_offset : nullptr, size};
   PyCapsule_SetName(capsule.ptr(), Managed::kUsedName);
   const std::shared_ptr<Managed> owner(managed, [](Managed* done) {
     if (done->deleter != nullptr && Py_IsInitialized() != 0) done->deleter(done);
   });
   if (host_only) {
-    return {from_host(buffer.host, {layout.extent()}, type->first, device).storage(), type->first, layout};
+    return {from_host(buffer.host, {layout.extent()}, type->first, device).storage(), type->first,
+            layout};
   }
-  const Tensor tensor(Storage(std::make_shared<Memory>(buffer, device, owner)), type->first, layout);
+  const Tensor tensor(Storage(std::make_shared<Memory>(buffer, device, owner)), type->first,
+                      layout);
   return read_only ? tensor.clone() : tensor;
 }
 
@@ -129,11 +150,14 @@ void bind_exchange(py::module_& module) {
     const Tensor& tensor = variable.value();
     dlpack_device(tensor.device());
     prepare_export(tensor);
-    return versioned ? export_as<dlpack::Versioned>(tensor) : export_as<dlpack::Unversioned>(tensor);
+    return versioned ? export_as<dlpack::Versioned>(tensor)
+                     : export_as<dlpack::Unversioned>(tensor);
   });
   module.def("from_dlpack", [](const py::capsule& capsule) -> Variable {
-    if (PyCapsule_IsValid(capsule.ptr(), dlpack::Versioned::kName) != 0) return import_as<dlpack::Versioned>(capsule);
-    if (PyCapsule_IsValid(capsule.ptr(), dlpack::Unversioned::kName) != 0) return import_as<dlpack::Unversioned>(capsule);
+    if (PyCapsule_IsValid(capsule.ptr(), dlpack::Versioned::kName) != 0)
+      return import_as<dlpack::Versioned>(capsule);
+    if (PyCapsule_IsValid(capsule.ptr(), dlpack::Unversioned::kName) != 0)
+      return import_as<dlpack::Unversioned>(capsule);
     throw py::value_error("from_dlpack: the capsule is not DLPack's, or has been used already");
   });
   module.def("host_address", [](const Variable& variable) {

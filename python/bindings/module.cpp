@@ -11,15 +11,15 @@ namespace {
 
 // Messages hold names from files, which need not be UTF-8.
 void raise(py::handle type, const char* message) {
-  const auto decoded = py::reinterpret_steal<py::object>(
-      PyUnicode_DecodeUTF8(message, static_cast<Py_ssize_t>(std::strlen(message)), "backslashreplace"));
+  const auto decoded = py::reinterpret_steal<py::object>(PyUnicode_DecodeUTF8(
+      message, static_cast<Py_ssize_t>(std::strlen(message)), "backslashreplace"));
   PyErr_SetObject(type.ptr(), decoded.ptr());
 }
 
 template <typename Exception>
 py::handle bind_error(py::module_& module, const char* name, py::handle base, const char* doc) {
-  static const py::handle type =
-      PyErr_NewExceptionWithDoc(detail::text("tensorsmith.", name).c_str(), doc, base.ptr(), nullptr);
+  static const py::handle type = PyErr_NewExceptionWithDoc(
+      detail::text("tensorsmith.", name).c_str(), doc, base.ptr(), nullptr);
   module.attr(name) = type;
   py::register_local_exception_translator([](std::exception_ptr thrown) {
     try {
@@ -34,11 +34,13 @@ py::handle bind_error(py::module_& module, const char* name, py::handle base, co
 void bind_errors(py::module_& module) {
   const py::handle base = bind_error<Error>(module, "Error", PyExc_RuntimeError,
                                             "The base of tensorsmith's own failures.");
-  bind_error<CheckpointError>(module, "CheckpointError", base, "A file is damaged, incomplete or not a checkpoint.");
+  bind_error<CheckpointError>(module, "CheckpointError", base,
+                              "A file is damaged, incomplete or not a checkpoint.");
   bind_error<DeviceMismatchError>(module, "DeviceMismatchError", base,
                                   "The arguments of one operation are on different devices.");
-  bind_error<DeviceUnavailableError>(module, "DeviceUnavailableError", base,
-                                     "A device is absent from this machine, this build or this process.");
+  bind_error<DeviceUnavailableError>(
+      module, "DeviceUnavailableError", base,
+      "A device is absent from this machine, this build or this process.");
   bind_error<OutOfMemoryError>(module, "OutOfMemoryError", base,
                                "A device has no room for a request, even with its cache emptied.");
   py::register_local_exception_translator([](std::exception_ptr thrown) {
@@ -83,7 +85,8 @@ std::optional<Scalar> scalar_from(py::handle number) {
 detail::autograd::Input input_from(py::handle argument) {
   if (py::isinstance<Variable>(argument)) return &argument.cast<const Variable&>();
   if (const std::optional<Scalar> scalar = scalar_from(argument)) return *scalar;
-  throw py::type_error(detail::text("expected a tensorsmith tensor or a number, not ", Py_TYPE(argument.ptr())->tp_name,
+  throw py::type_error(detail::text("expected a tensorsmith tensor or a number, not ",
+                                    Py_TYPE(argument.ptr())->tp_name,
                                     "; convert it with tensorsmith.tensor()"));
 }
 
@@ -103,11 +106,14 @@ PYBIND11_MODULE(_core, module) {
     }
     return described;
   });
-  module.def("register_types", [](const std::array<py::handle, detail::kDTypeCount>& dtypes, py::handle make_device) {
-    for (std::size_t i = 0; i < dtypes.size(); ++i) registered().dtypes[i] = dtypes[i].inc_ref().ptr();
-    registered().make_device = make_device.inc_ref().ptr();
-  });
-  module.def("register_tensor", [](py::handle type) { registered().tensor = type.inc_ref().ptr(); });
+  module.def("register_types",
+             [](const std::array<py::handle, detail::kDTypeCount>& dtypes, py::handle make_device) {
+               for (std::size_t i = 0; i < dtypes.size(); ++i)
+                 registered().dtypes[i] = dtypes[i].inc_ref().ptr();
+               registered().make_device = make_device.inc_ref().ptr();
+             });
+  module.def("register_tensor",
+             [](py::handle type) { registered().tensor = type.inc_ref().ptr(); });
   module.def("add_library_folder", &detail::add_library_folder);
   bind_devices(module);
   bind_tensor(module);

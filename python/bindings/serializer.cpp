@@ -36,7 +36,9 @@ class CallbackSource final : public Source {
     for (Bytes part : parts) {
       while (!part.empty()) {
         const auto view = py::memoryview::from_memory(part.data(), std::ssize(part));
-        const auto got = with_view(view, [&] { return py::handle(read_into_.get())(offset, view); }).cast<std::size_t>();
+        const auto got = with_view(view, [&] {
+                           return py::handle(read_into_.get())(offset, view);
+                         }).cast<std::size_t>();
         if (got == 0 || got > part.size()) throw_ended_at(offset);
         part = part.subspan(got);
         offset += got;
@@ -125,14 +127,22 @@ TensorList tensors_of(const NamedVariables& variables) {
 void bind_reading(py::module_& module) {
   using Shared = std::shared_ptr<Source>;
   py::class_<Source, Shared>(module, "Source")
-      .def_static("of_path", [](const std::filesystem::path& path, bool keep_open) -> Shared { return FileSource::open(path, keep_open); })
-      .def_static("of_descriptor", [](int file, const std::string& name) -> Shared { return FileSource::duplicate(file, name); })
-      .def_static("of_buffer", [](const py::memoryview& view, std::string name) -> Shared {
-        return std::make_shared<BufferSource>(view, std::move(name));
-      })
-      .def_static("of_callback", [](py::handle read_into, std::string name, std::uint64_t size) -> Shared {
-        return std::make_shared<CallbackSource>(read_into, std::move(name), size);
-      })
+      .def_static("of_path",
+                  [](const std::filesystem::path& path, bool keep_open) -> Shared {
+                    return FileSource::open(path, keep_open);
+                  })
+      .def_static("of_descriptor",
+                  [](int file, const std::string& name) -> Shared {
+                    return FileSource::duplicate(file, name);
+                  })
+      .def_static("of_buffer",
+                  [](const py::memoryview& view, std::string name) -> Shared {
+                    return std::make_shared<BufferSource>(view, std::move(name));
+                  })
+      .def_static("of_callback",
+                  [](py::handle read_into, std::string name, std::uint64_t size) -> Shared {
+                    return std::make_shared<CallbackSource>(read_into, std::move(name), size);
+                  })
       .def_property_readonly("size", &Source::size)
       .def("check_range", &Source::check_range)
       .def("map", &Source::map)
@@ -147,25 +157,30 @@ void bind_reading(py::module_& module) {
   module.def("read_ranges", [](const py::list& given, py::handle progress) {
     std::vector<ReadRange> ranges;
     ranges.reserve(given.size());
-    for (const py::handle fields : given) ranges.push_back(range_from(py::reinterpret_borrow<py::tuple>(fields)));
+    for (const py::handle fields : given)
+      ranges.push_back(range_from(py::reinterpret_borrow<py::tuple>(fields)));
     const WithoutGil released;
     read_ranges(ranges, reporting_to(progress));
   });
   module.def("recognise", [](Source& source, std::uint64_t start) {
     constexpr const char* kNames[] = {"zip", "pickles", "tar", "safetensors", "index"};
-    const std::string head = source.read_text(start, std::min(kRecognitionBytes, source.size() - start));
+    const std::string head =
+        source.read_text(start, std::min(kRecognitionBytes, source.size() - start));
     return kNames[static_cast<int>(recognise(head, source.name()))];
   });
   module.def("read_safetensors_header", [](Source& source, std::uint64_t start) {
     const SafetensorsHeader header = read_safetensors_header(source, start);
     py::list entries;
     for (const SafetensorsEntry& entry : header.entries) {
-      entries.append(py::make_tuple(entry.name, entry.dtype, entry.shape, Layout(entry.shape).strides(), entry.offset, entry.size));
+      entries.append(py::make_tuple(entry.name, entry.dtype, entry.shape,
+                                    Layout(entry.shape).strides(), entry.offset, entry.size));
     }
     return std::pair(entries, header.metadata);
   });
   module.def("read_shard_index", &read_shard_index);
-  module.def("find_weights", [](const std::filesystem::path& folder) { return py::bytes(find_weights(folder).string()); });
+  module.def("find_weights", [](const std::filesystem::path& folder) {
+    return py::bytes(find_weights(folder).string());
+  });
   module.def("throw_shard_mismatch", &throw_shard_mismatch);
 }
 
@@ -186,13 +201,20 @@ void bind_writing(py::module_& module) {
     const WithoutGil released;
     return write_parts(sink, parts, true, reporting_to(progress));
   });
-  module.def("write_safetensors", [](Sink& sink, const NamedVariables& tensors, const Metadata& metadata, py::handle progress) {
-    write_safetensors(sink, tensors_of(tensors), metadata, reporting_to(progress));
-  }, kWithoutGil);
-  module.def("save_safetensors", [](const std::filesystem::path& path, const NamedVariables& tensors, const Metadata& metadata,
-                                    std::uint64_t max_shard_size, bool durable, py::handle progress) {
-    save_safetensors(tensors_of(tensors), path, {metadata, max_shard_size, durable}, reporting_to(progress));
-  }, kWithoutGil);
+  module.def(
+      "write_safetensors",
+      [](Sink& sink, const NamedVariables& tensors, const Metadata& metadata, py::handle progress) {
+        write_safetensors(sink, tensors_of(tensors), metadata, reporting_to(progress));
+      },
+      kWithoutGil);
+  module.def(
+      "save_safetensors",
+      [](const std::filesystem::path& path, const NamedVariables& tensors, const Metadata& metadata,
+         std::uint64_t max_shard_size, bool durable, py::handle progress) {
+        save_safetensors(tensors_of(tensors), path, {metadata, max_shard_size, durable},
+                         reporting_to(progress));
+      },
+      kWithoutGil);
 }
 
 }  // namespace

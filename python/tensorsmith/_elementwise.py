@@ -45,13 +45,19 @@ def pow(input: Operand, exponent: Operand, *, out: Tensor | None = None) -> Tens
     return apply(Op.POW, out, input, exponent)
 
 
-def where(condition: Tensor, input: Operand, other: Operand, *, out: Tensor | None = None) -> Tensor:
+def where(
+    condition: Tensor, input: Operand, other: Operand, *, out: Tensor | None = None
+) -> Tensor:
     """input where the condition holds, and other elsewhere."""
     return apply(Op.WHERE, out, condition, input, other)
 
 
 def clamp(
-    input: Tensor, min: Operand | None = None, max: Operand | None = None, *, out: Tensor | None = None
+    input: Tensor,
+    min: Operand | None = None,
+    max: Operand | None = None,
+    *,
+    out: Tensor | None = None,
 ) -> Tensor:
     """input, raised to min and then lowered to max."""
     if min is not None and max is not None:

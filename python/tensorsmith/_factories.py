@@ -25,7 +25,8 @@ def _inferred(numbers: list[Any]) -> _types.dtype:
 
 
 def _flattened(data: Any) -> tuple[list[Any], list[int]]:
-    level, shape = [data], []
+    level = [data]
+    shape: list[int] = []
     while len(shape) <= _DEEPEST:
         level = [item.tolist() if hasattr(item, "tolist") else item for item in level]
         if all(isinstance(item, (int, float, complex)) for item in level):
@@ -40,7 +41,9 @@ def _flattened(data: Any) -> tuple[list[Any], list[int]]:
     raise ValueError(f"tensor: the lists nest more than {_DEEPEST} deep")
 
 
-def tensor(data: Any, *, dtype: _DType = None, device: _Device = None, requires_grad: bool = False) -> Tensor:
+def tensor(
+    data: Any, *, dtype: _DType = None, device: _Device = None, requires_grad: bool = False
+) -> Tensor:
     """A copy of a number, nested lists, a tensor or another library's array."""
     if isinstance(data, Tensor) or is_foreign(data):
         made = adopt(data).detach().to(device=device, dtype=dtype, copy=True)
@@ -52,33 +55,64 @@ def tensor(data: Any, *, dtype: _DType = None, device: _Device = None, requires_
 
 
 def _make(
-    make: Callable[[list[int], _types.dtype, str], Tensor], size: tuple[Any, ...], dtype: _DType, device: _Device, requires_grad: bool
+    make: Callable[[list[int], _types.dtype, str], Tensor],
+    size: tuple[Any, ...],
+    dtype: _DType,
+    device: _Device,
+    requires_grad: bool,
 ) -> Tensor:
     made = make(as_sizes(size), as_dtype(dtype or _FLOAT), device_name(device))
     return made.requires_grad_() if requires_grad else made
 
 
-def empty(*size: int | Sequence[int], dtype: _DType = None, device: _Device = None, requires_grad: bool = False) -> Tensor:
+def empty(
+    *size: int | Sequence[int],
+    dtype: _DType = None,
+    device: _Device = None,
+    requires_grad: bool = False,
+) -> Tensor:
     """A tensor whose elements are not initialised."""
     return _make(_core.empty, size, dtype, device, requires_grad)
 
 
-def zeros(*size: int | Sequence[int], dtype: _DType = None, device: _Device = None, requires_grad: bool = False) -> Tensor:
+def zeros(
+    *size: int | Sequence[int],
+    dtype: _DType = None,
+    device: _Device = None,
+    requires_grad: bool = False,
+) -> Tensor:
     """A tensor of zeros."""
     return _make(_core.zeros, size, dtype, device, requires_grad)
 
 
-def ones(*size: int | Sequence[int], dtype: _DType = None, device: _Device = None, requires_grad: bool = False) -> Tensor:
+def ones(
+    *size: int | Sequence[int],
+    dtype: _DType = None,
+    device: _Device = None,
+    requires_grad: bool = False,
+) -> Tensor:
     """A tensor of ones."""
-    return full(as_sizes(size), 1, dtype=dtype or _FLOAT, device=device, requires_grad=requires_grad)
+    return full(
+        as_sizes(size), 1, dtype=dtype or _FLOAT, device=device, requires_grad=requires_grad
+    )
 
 
-def rand(*size: int | Sequence[int], dtype: _DType = None, device: _Device = None, requires_grad: bool = False) -> Tensor:
+def rand(
+    *size: int | Sequence[int],
+    dtype: _DType = None,
+    device: _Device = None,
+    requires_grad: bool = False,
+) -> Tensor:
     """Uniform random numbers in [0, 1)."""
     return _make(_core.rand, size, dtype, device, requires_grad)
 
 
-def randn(*size: int | Sequence[int], dtype: _DType = None, device: _Device = None, requires_grad: bool = False) -> Tensor:
+def randn(
+    *size: int | Sequence[int],
+    dtype: _DType = None,
+    device: _Device = None,
+    requires_grad: bool = False,
+) -> Tensor:
     """Normal random numbers, with mean 0 and variance 1."""
     return _make(_core.randn, size, dtype, device, requires_grad)
 
@@ -89,7 +123,12 @@ def manual_seed(seed: int) -> None:
 
 
 def full(
-    size: Sequence[int], fill_value: complex, *, dtype: _DType = None, device: _Device = None, requires_grad: bool = False
+    size: Sequence[int],
+    fill_value: complex,
+    *,
+    dtype: _DType = None,
+    device: _Device = None,
+    requires_grad: bool = False,
 ) -> Tensor:
     """A tensor with one value throughout, which also gives the default dtype."""
     chosen = as_dtype(dtype or _inferred(_flattened(fill_value)[0]))
@@ -97,12 +136,19 @@ def full(
 
 
 def arange(
-    start: float, end: float | None = None, step: float = 1, *, dtype: _DType = None, device: _Device = None, requires_grad: bool = False
+    start: float,
+    end: float | None = None,
+    step: float = 1,
+    *,
+    dtype: _DType = None,
+    device: _Device = None,
+    requires_grad: bool = False,
 ) -> Tensor:
     """start, start + step, ... up to but not including end. Given one number, from 0 to it."""
-    bounds = (0, start, step) if end is None else (start, end, step)
-    chosen = as_dtype(dtype or _inferred([*_flattened(bounds)[0], 0]))
-    return _core.arange(*bounds, chosen, device_name(device)).requires_grad_(requires_grad)
+    if end is None:
+        start, end = 0, start
+    chosen = as_dtype(dtype or _inferred([*_flattened((start, end, step))[0], 0]))
+    return _core.arange(start, end, step, chosen, device_name(device)).requires_grad_(requires_grad)
 
 
 def _like(input: Tensor, dtype: _DType, device: _Device) -> dict[str, Any]:

@@ -50,7 +50,10 @@ def _float_style(numbers: list[float]) -> Callable[[float], str]:
 
 def _style(numbers: list[Any]) -> Callable[[Any], str]:
     if isinstance(numbers[0], complex):
-        real, imaginary = _float_style([n.real for n in numbers]), _float_style([n.imag for n in numbers])
+        real, imaginary = (
+            _float_style([n.real for n in numbers]),
+            _float_style([n.imag for n in numbers]),
+        )
         return lambda n: f"{real(n.real)}+{imaginary(n.imag)}j".replace("+-", "-")
     return _float_style(numbers) if isinstance(numbers[0], float) else str
 

@@ -14,7 +14,17 @@ class Opaque:
     read it from `attributes`.
     """
 
-    __slots__ = ("__weakref__", "_callee", "_is_new", "_items", "_path", "args", "elements", "kwargs", "state")
+    __slots__ = (
+        "__weakref__",
+        "_callee",
+        "_is_new",
+        "_items",
+        "_path",
+        "args",
+        "elements",
+        "kwargs",
+        "state",
+    )
 
     def __init__(self, module: str, name: str) -> None:
         self._path = module, name
@@ -77,7 +87,9 @@ class Opaque:
         return True
 
     def __call__(self, *args: Any, **kwargs: Any) -> NoReturn:
-        raise TypeError(f"{self!r} is inert; to get the real thing, load with allow=[{self.name!r}]")
+        raise TypeError(
+            f"{self!r} is inert; to get the real thing, load with allow=[{self.name!r}]"
+        )
 
     def __repr__(self) -> str:
         return f"<Opaque {'reference to ' if self._callee is None else ''}{self.name!r}>"

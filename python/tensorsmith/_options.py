@@ -7,4 +7,6 @@ def refuse_options(owner: str, given: dict[str, Any], **defaults: Any) -> None:
         if name not in defaults:
             raise TypeError(f"{owner} has no option {name!r}")
         if value is not None and (hasattr(value, "ndim") or value != defaults[name]):
-            raise NotImplementedError(f"{owner}: {name}={value!r} is not supported; leave it at {defaults[name]!r}")
+            raise NotImplementedError(
+                f"{owner}: {name}={value!r} is not supported; leave it at {defaults[name]!r}"
+            )

@@ -53,7 +53,7 @@ class SparseTensor(Record):
 
 
 class NestedTensor(Record):
-    """`parts` has buffer, sizes, strides and offsets if strided; values, offsets and more if jagged."""
+    """`parts` has buffer, sizes, strides and offsets if strided; if jagged, values and more."""
 
     __slots__ = ("layout", "parts")
     layout: _types.layout

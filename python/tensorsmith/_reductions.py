@@ -27,7 +27,12 @@ def _listed(dim: Dims) -> list[int]:
 
 
 def sum(
-    input: Tensor, dim: Dims = None, keepdim: bool = False, *, dtype: _types.dtype | None = None, out: Tensor | None = None
+    input: Tensor,
+    dim: Dims = None,
+    keepdim: bool = False,
+    *,
+    dtype: _types.dtype | None = None,
+    out: Tensor | None = None,
 ) -> Tensor:
     """The sum. That of integers or bools is int64."""
     result = _core.total(False, input, _listed(dim), keepdim, dtype, out)
@@ -35,38 +40,53 @@ def sum(
 
 
 def mean(
-    input: Tensor, dim: Dims = None, keepdim: bool = False, *, dtype: _types.dtype | None = None, out: Tensor | None = None
+    input: Tensor,
+    dim: Dims = None,
+    keepdim: bool = False,
+    *,
+    dtype: _types.dtype | None = None,
+    out: Tensor | None = None,
 ) -> Tensor:
     """The arithmetic mean."""
     result = _core.total(True, input, _listed(dim), keepdim, dtype, out)
     return result if out is None else out
 
 
-def amax(input: Tensor, dim: Dims = None, keepdim: bool = False, *, out: Tensor | None = None) -> Tensor:
+def amax(
+    input: Tensor, dim: Dims = None, keepdim: bool = False, *, out: Tensor | None = None
+) -> Tensor:
     """The largest value."""
     result = _core.extreme(True, input, _listed(dim), keepdim, out)
     return result if out is None else out
 
 
-def amin(input: Tensor, dim: Dims = None, keepdim: bool = False, *, out: Tensor | None = None) -> Tensor:
+def amin(
+    input: Tensor, dim: Dims = None, keepdim: bool = False, *, out: Tensor | None = None
+) -> Tensor:
     """The smallest value."""
     result = _core.extreme(False, input, _listed(dim), keepdim, out)
     return result if out is None else out
 
 
-def argmax(input: Tensor, dim: int | None = None, keepdim: bool = False, *, out: Tensor | None = None) -> Tensor:
+def argmax(
+    input: Tensor, dim: int | None = None, keepdim: bool = False, *, out: Tensor | None = None
+) -> Tensor:
     """The first position of the largest value; with no `dim`, in the flattened tensor."""
     result = _core.position(True, input, dim, keepdim, out)
     return result if out is None else out
 
 
-def argmin(input: Tensor, dim: int | None = None, keepdim: bool = False, *, out: Tensor | None = None) -> Tensor:
+def argmin(
+    input: Tensor, dim: int | None = None, keepdim: bool = False, *, out: Tensor | None = None
+) -> Tensor:
     """The first position of the smallest value; with no `dim`, in the flattened tensor."""
     result = _core.position(False, input, dim, keepdim, out)
     return result if out is None else out
 
 
-def _extreme(largest: bool, input: Tensor, dim: int | Tensor | None, keepdim: bool, out: Any) -> Any:
+def _extreme(
+    largest: bool, input: Tensor, dim: int | Tensor | None, keepdim: bool, out: Any
+) -> Any:
     value, position = (amax, argmax) if largest else (amin, argmin)
     if dim is None:
         return value(input, out=out)
@@ -80,12 +100,16 @@ def _extreme(largest: bool, input: Tensor, dim: int | Tensor | None, keepdim: bo
     return Extremes(value(input, dim, keepdim, out=out[0]), indices)
 
 
-def max(input: Tensor, dim: int | Tensor | None = None, keepdim: bool = False, *, out: Any = None) -> Any:
+def max(
+    input: Tensor, dim: int | Tensor | None = None, keepdim: bool = False, *, out: Any = None
+) -> Any:
     """The largest value; along a `dim`, (values, indices); with a tensor, `maximum`."""
     return _extreme(True, input, dim, keepdim, out)
 
 
-def min(input: Tensor, dim: int | Tensor | None = None, keepdim: bool = False, *, out: Any = None) -> Any:
+def min(
+    input: Tensor, dim: int | Tensor | None = None, keepdim: bool = False, *, out: Any = None
+) -> Any:
     """The smallest value; along a `dim`, (values, indices); with a tensor, `minimum`."""
     return _extreme(False, input, dim, keepdim, out)
 
@@ -98,23 +122,31 @@ def _quantify(every: bool, input: Tensor, dim: Dims, keepdim: bool, out: Tensor 
     return result if out is None else out
 
 
-def any(input: Tensor, dim: Dims = None, keepdim: bool = False, *, out: Tensor | None = None) -> Tensor:
+def any(
+    input: Tensor, dim: Dims = None, keepdim: bool = False, *, out: Tensor | None = None
+) -> Tensor:
     """Whether any element is not zero."""
     return _quantify(False, input, dim, keepdim, out)
 
 
-def all(input: Tensor, dim: Dims = None, keepdim: bool = False, *, out: Tensor | None = None) -> Tensor:
+def all(
+    input: Tensor, dim: Dims = None, keepdim: bool = False, *, out: Tensor | None = None
+) -> Tensor:
     """Whether no element is zero."""
     return _quantify(True, input, dim, keepdim, out)
 
 
-def softmax(input: Tensor, dim: int, dtype: _types.dtype | None = None, *, out: Tensor | None = None) -> Tensor:
+def softmax(
+    input: Tensor, dim: int, dtype: _types.dtype | None = None, *, out: Tensor | None = None
+) -> Tensor:
     """exp(input), scaled to sum to 1 along a dimension."""
     result = _core.softmax(False, input.to(dtype or input.dtype), dim, out)
     return result if out is None else out
 
 
-def log_softmax(input: Tensor, dim: int, dtype: _types.dtype | None = None, *, out: Tensor | None = None) -> Tensor:
+def log_softmax(
+    input: Tensor, dim: int, dtype: _types.dtype | None = None, *, out: Tensor | None = None
+) -> Tensor:
     """The logarithm of `softmax`, without its underflow."""
     result = _core.softmax(True, input.to(dtype or input.dtype), dim, out)
     return result if out is None else out
@@ -125,6 +157,8 @@ def equal(input: Tensor, other: Tensor) -> bool:
     return _core.equal(input, other)
 
 
-def allclose(input: Tensor, other: Tensor, rtol: float = 1e-5, atol: float = 1e-8, equal_nan: bool = False) -> bool:
+def allclose(
+    input: Tensor, other: Tensor, rtol: float = 1e-5, atol: float = 1e-8, equal_nan: bool = False
+) -> bool:
     """Whether |input - other| <= atol + rtol * |other| everywhere."""
     return _core.allclose(input, other, rtol, atol, equal_nan)

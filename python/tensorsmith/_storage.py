@@ -68,7 +68,9 @@ class UntypedStorage:
         return flat_view(self._bytes, DTYPES["uint8"])._bytes()
 
     def __eq__(self, other: object) -> bool:
-        return isinstance(other, UntypedStorage) and self._bytes.identity() == other._bytes.identity()
+        return (
+            isinstance(other, UntypedStorage) and self._bytes.identity() == other._bytes.identity()
+        )
 
     def __hash__(self) -> int:
         return self._bytes.identity()

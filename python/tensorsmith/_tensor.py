@@ -55,7 +55,9 @@ class Tensor(_core.TensorBase):
     def __init__(self, data: Any = ()) -> None:
         from ._factories import tensor
 
-        super().__init__(data if isinstance(data, Tensor) else tensor(data, dtype=DTYPES["float32"]))
+        super().__init__(
+            data if isinstance(data, Tensor) else tensor(data, dtype=DTYPES["float32"])
+        )
 
     @property
     def shape(self) -> Size:
@@ -127,12 +129,17 @@ class Tensor(_core.TensorBase):
         return self.T
 
     def as_strided(
-        self, size: Sequence[builtins.int], stride: Sequence[builtins.int], storage_offset: builtins.int | None = None
+        self,
+        size: Sequence[builtins.int],
+        stride: Sequence[builtins.int],
+        storage_offset: builtins.int | None = None,
     ) -> Tensor:
         """Any view that lies within the storage. It has no gradient."""
         return self._as_strided(size, stride, storage_offset)
 
-    def split(self, split_size: builtins.int | Sequence[builtins.int], dim: builtins.int = 0) -> tuple[Tensor, ...]:
+    def split(
+        self, split_size: builtins.int | Sequence[builtins.int], dim: builtins.int = 0
+    ) -> tuple[Tensor, ...]:
         """Views of consecutive pieces, of one size or of the sizes listed."""
         if isinstance(split_size, Sequence):
             return tuple(self._split_with_sizes(split_size, dim))
@@ -174,7 +181,7 @@ class Tensor(_core.TensorBase):
         non_blocking: builtins.bool = False,
         copy: builtins.bool = False,
     ) -> Tensor:
-        """This tensor on a device, with a dtype, or like another tensor. It copies only if needed."""
+        """This tensor on a device, with a dtype, or like another. It copies only if needed."""
         for given in where:
             if isinstance(given, Tensor):
                 device, dtype = given.device, given.dtype
@@ -295,7 +302,9 @@ class Tensor(_core.TensorBase):
         self.requires_grad = requires_grad
         return self
 
-    def backward(self, gradient: Tensor | None = None, retain_graph: builtins.bool | None = None) -> None:
+    def backward(
+        self, gradient: Tensor | None = None, retain_graph: builtins.bool | None = None
+    ) -> None:
         """Adds this tensor's gradient to the `grad` of each leaf that it depends on."""
         self._backward(gradient, bool(retain_graph))
 
@@ -337,10 +346,10 @@ class Tensor(_core.TensorBase):
     __rxor__ = _reflected(_elementwise.bitwise_xor)
     eq = _elementwise.eq
     eq_ = _in_place(_elementwise.eq)
-    __eq__ = _comparison(_elementwise.eq)  # type: ignore[assignment]
+    __eq__ = _comparison(_elementwise.eq)
     ne = _elementwise.ne
     ne_ = _in_place(_elementwise.ne)
-    __ne__ = _comparison(_elementwise.ne)  # type: ignore[assignment]
+    __ne__ = _comparison(_elementwise.ne)
     lt = _elementwise.lt
     lt_ = _in_place(_elementwise.lt)
     __lt__ = _comparison(_elementwise.lt)
@@ -421,7 +430,9 @@ def _parts_of(view: Tensor, original: Tensor) -> tuple[Any, ...]:
     return view.untyped_storage(), place, type(original), original.requires_grad
 
 
-def restore_tensor(storage: UntypedStorage, place: Any, kind: type[Tensor], requires_grad: bool) -> Tensor:
+def restore_tensor(
+    storage: UntypedStorage, place: Any, kind: type[Tensor], requires_grad: bool
+) -> Tensor:
     restored = _core.view_storage(storage._bytes, *place)
     restored.__class__ = kind
     return restored.requires_grad_(requires_grad)

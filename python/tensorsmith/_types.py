@@ -33,7 +33,9 @@ class dtype(Constant):
 
     __slots__ = ("_is_numeric", "is_complex", "is_floating_point", "itemsize")
 
-    def __init__(self, name: str, itemsize: int, floating: bool, complex_: bool, numeric: bool) -> None:
+    def __init__(
+        self, name: str, itemsize: int, floating: bool, complex_: bool, numeric: bool
+    ) -> None:
         super().__init__(name)
         self.itemsize = itemsize
         self.is_floating_point = floating
@@ -56,7 +58,15 @@ class qscheme(Constant):
 DTYPES = {described[0]: dtype(*described) for described in _core.describe_dtypes()}
 LAYOUTS = {
     name: layout(name)
-    for name in ("strided", "sparse_coo", "sparse_csr", "sparse_csc", "sparse_bsr", "sparse_bsc", "jagged")
+    for name in (
+        "strided",
+        "sparse_coo",
+        "sparse_csr",
+        "sparse_csc",
+        "sparse_bsr",
+        "sparse_bsc",
+        "jagged",
+    )
 }
 QSCHEMES = {
     name: qscheme(name)
@@ -164,7 +174,9 @@ class Size(tuple[int, ...]):
     @overload
     def __getitem__(self, key: slice) -> Size: ...
     def __getitem__(self, key: SupportsIndex | slice) -> int | Size:
-        return Size(super().__getitem__(key)) if isinstance(key, slice) else super().__getitem__(key)
+        return (
+            Size(super().__getitem__(key)) if isinstance(key, slice) else super().__getitem__(key)
+        )
 
     def __repr__(self) -> str:
         return f"tensorsmith.Size({list(self)})"

@@ -42,9 +42,15 @@ class Optimizer:
     def add_param_group(self, param_group: _Group) -> None:
         """Adds parameters, with any options that differ from the defaults."""
         given = param_group["params"]
-        group = self.defaults | param_group | {"params": [given] if isinstance(given, Tensor) else list(given)}
+        group = (
+            self.defaults
+            | param_group
+            | {"params": [given] if isinstance(given, Tensor) else list(given)}
+        )
         self._check(group)
-        if not all(isinstance(parameter, Tensor) and parameter.is_leaf for parameter in group["params"]):
+        if not all(
+            isinstance(parameter, Tensor) and parameter.is_leaf for parameter in group["params"]
+        ):
             raise TypeError("only leaf tensors can be optimized; pass model.parameters()")
         everyone = [*self._parameters(), *group["params"]]
         if len(set(map(id, everyone))) != len(everyone):
@@ -52,7 +58,11 @@ class Optimizer:
         self.param_groups.append(group)
 
     def _check(self, group: _Group) -> None:
-        refuse_options(type(self).__name__, {name: group[name] for name in self._unsupported}, **self._unsupported)
+        refuse_options(
+            type(self).__name__,
+            {name: group[name] for name in self._unsupported},
+            **self._unsupported,
+        )
         for name in ("lr", "eps", "momentum", "weight_decay"):
             if not group.get(name, 0) >= 0:
                 raise ValueError(f"{name} cannot be {group[name]}")
@@ -90,26 +100,45 @@ class Optimizer:
         """The state and the groups, with parameters as their numbers."""
         numbers = {parameter: number for number, parameter in enumerate(self._parameters())}
         return {
-            "state": {numbers[parameter]: dict(state) for parameter, state in self.state.items() if state},
-            "param_groups": [group | {"params": [numbers[p] for p in group["params"]]} for group in self.param_groups],
+            "state": {
+                numbers[parameter]: dict(state) for parameter, state in self.state.items() if state
+            },
+            "param_groups": [
+                group | {"params": [numbers[p] for p in group["params"]]}
+                for group in self.param_groups
+            ],
         }
 
     def load_state_dict(self, state_dict: Mapping[str, Any]) -> None:
         """Copies a state onto each parameter's device. If it does not fit, nothing is changed."""
         saved = state_dict["param_groups"]
-        sizes = [[len(group["params"]) for group in groups] for groups in (saved, self.param_groups)]
+        sizes = [
+            [len(group["params"]) for group in groups] for groups in (saved, self.param_groups)
+        ]
         if sizes[0] != sizes[1]:
-            raise ValueError(f"the saved groups have {sizes[0]} parameters, but this optimizer's have {sizes[1]}")
+            raise ValueError(
+                f"the saved groups have {sizes[0]} parameters, but this optimizer's have {sizes[1]}"
+            )
         groups = []
         for theirs, ours in zip(saved, self.param_groups, strict=True):
-            if foreign := theirs.keys() & ({"betas", "momentum", "alpha", "rho", "lr_decay"} - self.defaults.keys()):
-                raise ValueError(f"the saved state has {', '.join(sorted(foreign))}, so it is not {type(self).__name__}'s")
-            options = {name: value for name, value in theirs.items() if name not in _EXECUTION_OPTIONS}
+            if foreign := theirs.keys() & (
+                {"betas", "momentum", "alpha", "rho", "lr_decay"} - self.defaults.keys()
+            ):
+                raise ValueError(
+                    f"the saved state has {', '.join(sorted(foreign))}, "
+                    f"so it is not {type(self).__name__}'s"
+                )
+            options = {
+                name: value for name, value in theirs.items() if name not in _EXECUTION_OPTIONS
+            }
             groups.append(self.defaults | options | {"params": ours["params"]})
             self._check(groups[-1])
         keys = [key for group in saved for key in group["params"]]
         state = {
-            parameter: {name: _placed(name, value, parameter, key) for name, value in state_dict["state"][key].items()}
+            parameter: {
+                name: _placed(name, value, parameter, key)
+                for name, value in state_dict["state"][key].items()
+            }
             for key, parameter in zip(keys, self._parameters(), strict=True)
             if key in state_dict["state"]
         }
@@ -123,7 +152,10 @@ def _placed(name: str, value: Any, parameter: Tensor, key: int) -> Any:
     if not isinstance(value, Tensor) and not is_foreign(value):
         return value
     if tuple(value.shape) != parameter.shape:
-        raise ValueError(f"{name} of parameter {key} has shape {list(value.shape)}, but the parameter has {list(parameter.shape)}")
+        raise ValueError(
+            f"{name} of parameter {key} has shape {list(value.shape)}, "
+            f"but the parameter has {list(parameter.shape)}"
+        )
     return adopt(value).detach().to(parameter, copy=True)
 
 
@@ -142,7 +174,14 @@ class SGD(Optimizer):
         maximize: bool = False,
         **others: Any,
     ) -> None:
-        defaults = {"lr": lr, "momentum": momentum, "dampening": dampening, "weight_decay": weight_decay, "nesterov": nesterov, "maximize": maximize}
+        defaults = {
+            "lr": lr,
+            "momentum": momentum,
+            "dampening": dampening,
+            "weight_decay": weight_decay,
+            "nesterov": nesterov,
+            "maximize": maximize,
+        }
         super().__init__(params, defaults, others)
 
     def _update(self, parameter: Tensor, grad: Tensor, group: _Group) -> None:
@@ -153,7 +192,9 @@ class SGD(Optimizer):
             if state.get("momentum_buffer") is None:
                 state["momentum_buffer"] = grad.clone()
             else:
-                state["momentum_buffer"].mul_(group["momentum"]).add_(grad, alpha=1 - group["dampening"])
+                state["momentum_buffer"].mul_(group["momentum"]).add_(
+                    grad, alpha=1 - group["dampening"]
+                )
             velocity = state["momentum_buffer"]
             grad = grad.add(velocity, alpha=group["momentum"]) if group["nesterov"] else velocity
         parameter.sub_(grad, alpha=group["lr"])

@@ -23,7 +23,8 @@ std::vector<Operand> operands_of(const std::vector<Input>& inputs) {
   operands.reserve(inputs.size() + 1);
   for (const Input& input : inputs) {
     const auto* variable = std::get_if<const Variable*>(&input);
-    operands.push_back(variable != nullptr ? Operand((*variable)->value()) : Operand(std::get<Scalar>(input)));
+    operands.push_back(variable != nullptr ? Operand((*variable)->value())
+                                           : Operand(std::get<Scalar>(input)));
   }
   return operands;
 }
@@ -36,7 +37,8 @@ class Formula {
     const std::string_view name = info_of(op).name;
     for (std::size_t k = 0; k < inputs.size(); ++k) {
       bool read = false;
-      for (std::size_t of = 0; of < inputs.size(); ++of) read = read || (is_recorded({variables[of]}) && reads(of, k));
+      for (std::size_t of = 0; of < inputs.size(); ++of)
+        read = read || (is_recorded({variables[of]}) && reads(of, k));
       if (variables[k] == nullptr) numbers_[k] = std::get<Scalar>(inputs[k]);
       if (variables[k] != nullptr && read) tensors_[k].emplace(name, variables[k]->value());
     }
@@ -59,7 +61,11 @@ class Formula {
   // Whether the gradient of input `of` reads input `k`.
   bool reads(std::size_t of, std::size_t k) const {
     switch (op_) {
-      case Op::Add: case Op::Sub: case Op::Neg: case Op::DivTrunc: case Op::DivFloor: return false;
+      case Op::Add:
+      case Op::Sub:
+      case Op::Neg:
+      case Op::DivTrunc:
+      case Op::DivFloor: return false;
       case Op::Mul: return k != of;
       case Op::Div: return k == 1 || of == 1;
       case Op::Remainder: return of == 1;
@@ -82,8 +88,10 @@ class Formula {
       case Op::Div: return k == 0 ? div(g, at(1)) : neg(mul(g, div(div(at(0), at(1)), at(1))));
       case Op::Remainder: return k == 0 ? g : neg(mul(g, div(at(0), at(1), Rounding::Floor)));
       case Op::Pow: return of_power(k, g);
-      case Op::Maximum: return where(eq(at(0), at(1)), mul(g, 0.5), where(lt(at(k), at(1 - k)), 0, g));
-      case Op::Minimum: return where(eq(at(0), at(1)), mul(g, 0.5), where(gt(at(k), at(1 - k)), 0, g));
+      case Op::Maximum:
+        return where(eq(at(0), at(1)), mul(g, 0.5), where(lt(at(k), at(1 - k)), 0, g));
+      case Op::Minimum:
+        return where(eq(at(0), at(1)), mul(g, 0.5), where(gt(at(k), at(1 - k)), 0, g));
       case Op::ClampMin: return only(k == 0 ? ge(at(0), at(1)) : lt(at(0), at(1)));
       case Op::ClampMax: return only(k == 0 ? le(at(0), at(1)) : gt(at(0), at(1)));
       case Op::Clamp:
@@ -111,8 +119,10 @@ class Formula {
     };
     const Tensor base = as_tensor(0);
     const Tensor exponent = as_tensor(1);
-    if (k == 0) return where(eq(exponent, 0), 0, mul(g, mul(exponent, pow(base, sub(exponent, 1)))));
-    return mul(g, where(bitwise_and(eq(base, 0), ge(exponent, 0)), 0, mul(pow(base, exponent), log(base))));
+    if (k == 0)
+      return where(eq(exponent, 0), 0, mul(g, mul(exponent, pow(base, sub(exponent, 1)))));
+    return mul(g, where(bitwise_and(eq(base, 0), ge(exponent, 0)), 0,
+                        mul(pow(base, exponent), log(base))));
   }
 
   Op op_;
@@ -153,7 +163,9 @@ void apply_into(Variable& out, Op op, const std::vector<Input>& inputs) {
 
 void refuse_recording(std::string_view operation, const std::vector<const Variable*>& inputs) {
   if (!is_recorded(inputs)) return;
-  throw Error(text(operation, ": out= records no gradient, and an argument requires one; leave out= off, or use no_grad()"));
+  throw Error(text(operation,
+                   ": out= records no gradient, and an argument requires one; leave out= off, or "
+                   "use no_grad()"));
 }
 
 }  // namespace tensorsmith::detail::autograd

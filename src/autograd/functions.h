@@ -30,14 +30,16 @@ void assign(Variable& base, const View& make, const Input& source, bool non_bloc
 Variable cat(const std::vector<Variable>& inputs, std::int64_t dim);
 Variable stack(const std::vector<Variable>& inputs, std::int64_t dim);
 Variable index_select(const Variable& input, std::int64_t dim, const Tensor& index);
-Variable embedding(const Tensor& input, const Variable& weight, std::optional<std::int64_t> padding);
+Variable embedding(const Tensor& input, const Variable& weight,
+                   std::optional<std::int64_t> padding);
 
 Variable sum(const Variable& input, const Dims& dims, bool keepdim, std::optional<DType> dtype);
 Variable mean(const Variable& input, const Dims& dims, bool keepdim, std::optional<DType> dtype);
 /// Ties share the gradient.
 Variable extreme(bool largest, const Variable& input, const Dims& dims, bool keepdim);
 /// Values and positions. The gradient goes to the position.
-std::array<Variable, 2> extreme_along(bool largest, const Variable& input, std::int64_t dim, bool keepdim);
+std::array<Variable, 2> extreme_along(bool largest, const Variable& input, std::int64_t dim,
+                                      bool keepdim);
 Variable softmax(bool logarithm, const Variable& input, std::int64_t dim);
 Variable mse_loss(const Variable& input, const Variable& target, Reduction reduction);
 

@@ -15,40 +15,47 @@ Dims kept_shape(Dims shape, const Dims& dims) {
 
 Variable record_spread(std::string_view operation, const Tensor& result, const Variable& input,
                        const Dims& dims, bool divided) {
-  return Variable::record(operation, result, {&input},
-                          [shape = input.value().shape(), dims, divided](const Tensor& g, const auto&) -> Gradients {
-                            const Tensor kept = g.reshape(kept_shape(shape, dims));
-                            const std::int64_t count = Layout(shape).numel() / std::max<std::int64_t>(g.numel(), 1);
-                            return {(divided ? div(kept, count) : kept).expand(shape)};
-                          });
+  return Variable::record(
+      operation, result, {&input},
+      [shape = input.value().shape(), dims, divided](const Tensor& g, const auto&) -> Gradients {
+        const Tensor kept = g.reshape(kept_shape(shape, dims));
+        const std::int64_t count = Layout(shape).numel() / std::max<std::int64_t>(g.numel(), 1);
+        return {(divided ? div(kept, count) : kept).expand(shape)};
+      });
 }
 
 }  // namespace
 
 Variable sum(const Variable& input, const Dims& dims, bool keepdim, std::optional<DType> dtype) {
-  return record_spread("sum", tensorsmith::sum(input.value(), dims, keepdim, dtype), input, dims, false);
+  return record_spread("sum", tensorsmith::sum(input.value(), dims, keepdim, dtype), input, dims,
+                       false);
 }
 
 Variable mean(const Variable& input, const Dims& dims, bool keepdim, std::optional<DType> dtype) {
-  return record_spread("mean", tensorsmith::mean(input.value(), dims, keepdim, dtype), input, dims, true);
+  return record_spread("mean", tensorsmith::mean(input.value(), dims, keepdim, dtype), input, dims,
+                       true);
 }
 
 Variable extreme(bool largest, const Variable& input, const Dims& dims, bool keepdim) {
   const std::string_view name = largest ? "max" : "min";
   const Tensor result = (largest ? amax : amin)(input.value(), dims, keepdim, {});
-  return Variable::record(name, result, {&input},
-                          [x = Saved(name, input.value()), best = Saved(name, result), dims](const Tensor& g, const auto&) -> Gradients {
-                            const Dims kept = kept_shape(x.get().shape(), dims);
-                            const Tensor ties = bitwise_or(eq(x.get(), best.get().reshape(kept)), ne(x.get(), x.get()));
-                            return {where(ties, div(g.reshape(kept), tensorsmith::sum(ties, dims, true)), 0)};
-                          });
+  return Variable::record(
+      name, result, {&input},
+      [x = Saved(name, input.value()), best = Saved(name, result), dims](const Tensor& g,
+                                                                         const auto&) -> Gradients {
+        const Dims kept = kept_shape(x.get().shape(), dims);
+        const Tensor ties = bitwise_or(eq(x.get(), best.get().reshape(kept)), ne(x.get(), x.get()));
+        return {where(ties, div(g.reshape(kept), tensorsmith::sum(ties, dims, true)), 0)};
+      });
 }
 
-std::array<Variable, 2> extreme_along(bool largest, const Variable& input, std::int64_t dim, bool keepdim) {
+std::array<Variable, 2> extreme_along(bool largest, const Variable& input, std::int64_t dim,
+                                      bool keepdim) {
   const std::string_view name = largest ? "max" : "min";
   const Tensor values = (largest ? amax : amin)(input.value(), {dim}, keepdim, {});
   const Tensor indices = (largest ? argmax : argmin)(input.value(), dim, keepdim, {});
-  const auto backward = [saved = Saved(name, indices), shape = input.value().shape(), dim](const Tensor& g, const auto&) -> Gradients {
+  const auto backward = [saved = Saved(name, indices), shape = input.value().shape(), dim](
+                            const Tensor& g, const auto&) -> Gradients {
     if (shape.empty()) return {g};
     const std::int64_t along = wrap_dim("backward", dim, std::ssize(shape));
     Dims spread(shape.size(), 1);
@@ -63,16 +70,18 @@ std::array<Variable, 2> extreme_along(bool largest, const Variable& input, std::
 Variable softmax(bool logarithm, const Variable& input, std::int64_t dim) {
   const std::string_view name = logarithm ? "log_softmax" : "softmax";
   const Tensor result = (logarithm ? log_softmax : tensorsmith::softmax)(input.value(), dim, {});
-  return Variable::record(name, result, {&input},
-                          [y = Saved(name, result), logarithm, dim](const Tensor& g, const auto&) -> Gradients {
-                            if (logarithm) return {sub(g, mul(exp(y.get()), tensorsmith::sum(g, {dim}, true)))};
-                            return {mul(y.get(), sub(g, tensorsmith::sum(mul(g, y.get()), {dim}, true)))};
-                          });
+  return Variable::record(
+      name, result, {&input},
+      [y = Saved(name, result), logarithm, dim](const Tensor& g, const auto&) -> Gradients {
+        if (logarithm) return {sub(g, mul(exp(y.get()), tensorsmith::sum(g, {dim}, true)))};
+        return {mul(y.get(), sub(g, tensorsmith::sum(mul(g, y.get()), {dim}, true)))};
+      });
 }
 
 Variable mse_loss(const Variable& input, const Variable& target, Reduction reduction) {
   return Variable::record(
-      "mse_loss", tensorsmith::mse_loss(input.value(), target.value(), reduction), {&input, &target},
+      "mse_loss", tensorsmith::mse_loss(input.value(), target.value(), reduction),
+      {&input, &target},
       [a = Saved("mse_loss", input.value()), b = Saved("mse_loss", target.value()), reduction](
           const Tensor& g, const std::vector<bool>& wanted) -> Gradients {
         const Tensor errors = sub(a.get(), b.get());

@@ -83,7 +83,8 @@ void Variable::set_requires_grad(bool wanted) {
   if (wanted == requires_grad()) return;
   if (!is_leaf()) throw Error("only a leaf's requires_grad can be changed; use .detach()");
   if (wanted && !is_floating_point(value_.dtype()) && !is_complex(value_.dtype())) {
-    throw DTypeError(text("a tensor of ", value_.dtype(), " cannot require a gradient; cast it with .float()"));
+    throw DTypeError(
+        text("a tensor of ", value_.dtype(), " cannot require a gradient; cast it with .float()"));
   }
   node_ = wanted ? std::make_shared<Leaf>(value_) : nullptr;
 }
@@ -120,7 +121,8 @@ void Variable::set_grad(std::optional<Tensor> grad) {
 
 const std::shared_ptr<Node>& Variable::current_node(std::string_view operation) const {
   if (!version_ || *version_ == version_of(value_)) return node_;
-  throw Error(text(operation, ": the result of ", node_->operation, " was overwritten in place, so its ",
+  throw Error(text(operation, ": the result of ", node_->operation,
+                   " was overwritten in place, so its ",
                    "gradient would be wrong; write to a clone(), or use the out-of-place form"));
 }
 
@@ -134,7 +136,8 @@ Variable Variable::record(std::string_view operation, Tensor result,
   variable.version_ = version_of(variable.value_);
   for (const Variable* input : inputs) {
     variable.node_->inputs.push_back(input != nullptr ? input->current_node(operation) : nullptr);
-    if (input != nullptr && input->value_.storage() == variable.value_.storage()) variable.version_ = input->version_;
+    if (input != nullptr && input->value_.storage() == variable.value_.storage())
+      variable.version_ = input->version_;
   }
   return variable;
 }
@@ -164,11 +167,14 @@ Variable Variable::snapshot() const {
 
 void Variable::backward(const std::optional<Tensor>& gradient, bool retain_graph) const {
   if (!node_) {
-    throw Error("backward: this tensor depends on nothing that requires a gradient, or was computed under no_grad()");
+    throw Error(
+        "backward: this tensor depends on nothing that requires a gradient, or was computed under "
+        "no_grad()");
   }
   if (gradient ? gradient->shape() != value_.shape() : value_.numel() != 1) {
-    throw std::invalid_argument(text("backward: a tensor of shape ", value_.shape(),
-                                     " needs a gradient of that shape; or reduce it with .sum() first"));
+    throw std::invalid_argument(
+        text("backward: a tensor of shape ", value_.shape(),
+             " needs a gradient of that shape; or reduce it with .sum() first"));
   }
   if (gradient) check_same_device("backward", {{"the tensor", &value_}, {"gradient", &*gradient}});
   struct Pending {
@@ -177,8 +183,10 @@ void Variable::backward(const std::optional<Tensor>& gradient, bool retain_graph
   };
   // The latest first, so that a node runs once all of its uses have.
   std::map<std::uint64_t, Pending, std::greater<>> pending;
-  pending.emplace(node_->order, Pending{current_node("backward"),
-                                        gradient ? gradient->to(value_.dtype()) : ones(value_.shape(), value_.dtype(), value_.device())});
+  pending.emplace(node_->order,
+                  Pending{current_node("backward"),
+                          gradient ? gradient->to(value_.dtype())
+                                   : ones(value_.shape(), value_.dtype(), value_.device())});
   std::vector<Pending> leaves;
   while (!pending.empty()) {
     const Pending next = std::move(pending.extract(pending.begin()).mapped());
@@ -188,7 +196,8 @@ void Variable::backward(const std::optional<Tensor>& gradient, bool retain_graph
       continue;
     }
     if (!node.backward) {
-      throw Error(text("backward: the graph through ", node.operation, " was freed by an earlier backward(); ",
+      throw Error(text("backward: the graph through ", node.operation,
+                       " was freed by an earlier backward(); ",
                        "pass retain_graph=True there, or detach() what is carried over"));
     }
     std::vector<bool> wanted;
@@ -213,8 +222,9 @@ Saved::Saved(std::string_view operation, Tensor tensor)
 
 const Tensor& Saved::get() const {
   if (version_ == version_of(tensor_)) return tensor_;
-  throw Error(text("backward: a tensor of shape ", tensor_.shape(), " that ", operation_,
-                   " needs was overwritten in place; write to a clone(), or use the out-of-place form"));
+  throw Error(
+      text("backward: a tensor of shape ", tensor_.shape(), " that ", operation_,
+           " needs was overwritten in place; write to a clone(), or use the out-of-place form"));
 }
 
 }  // namespace tensorsmith::detail::autograd

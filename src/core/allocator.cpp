@@ -33,7 +33,8 @@ Allocator::Allocator(Device device, Backend& backend, Scheduler& scheduler)
 // Four classes to each doubling waste at most a fifth of a packed block.
 std::uint64_t Allocator::block_size_for(std::uint64_t size) const {
   if (!traits_.asynchronous) return size;
-  if (size > kLargestPacked) return std::min(round_up(size, kLargeGranule), traits_.max_buffer_size);
+  if (size > kLargestPacked)
+    return std::min(round_up(size, kLargeGranule), traits_.max_buffer_size);
   return round_up(size, std::max(kSmallestBlock, std::bit_floor(size) / 4));
 }
 
@@ -59,11 +60,11 @@ Block Allocator::allocate(std::uint64_t size, bool idle) {
   shrink_to(lock, 0);
   if (grow(lock, block_size, block)) return hand_out(std::move(block));
   if (auto busy = take_cached(block_size, false)) return hand_out(std::move(*busy));
-  throw OutOfMemoryError(
-      text("cannot allocate ", ByteSize{size}, " on ", device_, ": ",
-           ByteSize{stats_.allocated_bytes}, " in use (", ByteSize{stats_.reserved_bytes},
-           " reserved), limit ", ByteSize{stats_.limit_bytes},
-           "; free some tensors, or use a smaller dtype or another device"));
+  throw OutOfMemoryError(text("cannot allocate ", ByteSize{size}, " on ", device_, ": ",
+                              ByteSize{stats_.allocated_bytes}, " in use (",
+                              ByteSize{stats_.reserved_bytes}, " reserved), limit ",
+                              ByteSize{stats_.limit_bytes},
+                              "; free some tensors, or use a smaller dtype or another device"));
 }
 
 Block Allocator::hand_out(Block block) {
@@ -127,7 +128,8 @@ bool Allocator::grow(std::unique_lock<std::mutex>& lock, std::uint64_t block_siz
   }
   ++stats_.buffers;
   stats_.peak_reserved_bytes = std::max(stats_.peak_reserved_bytes, stats_.reserved_bytes);
-  block.segment = segments_.insert(segments_.end(), {*buffer, block_size, block_size, 0, false, {}});
+  block.segment =
+      segments_.insert(segments_.end(), {*buffer, block_size, block_size, 0, false, {}});
   if (packed) uncarved_[block_size] = block.segment;
   return true;
 }

@@ -55,7 +55,8 @@ bool Memory::is_idle() {
 }
 
 Mode write_mode(const Tensor& tensor) {
-  const bool whole = tensor.layout().extent() * itemsize(tensor.dtype()) == tensor.storage().nbytes();
+  const bool whole =
+      tensor.layout().extent() * itemsize(tensor.dtype()) == tensor.storage().nbytes();
   return whole && tensor.layout().is_dense() ? Mode::Replace : Mode::Write;
 }
 

@@ -95,7 +95,8 @@ std::optional<std::string> why_unavailable(Device device) {
   if (census.count == 0) return census.why_none;
   const int count = std::min(census.count, kMaxDevices);
   if (device.index() < count) return std::nullopt;
-  return text("the last ", name(device.type()), " device here is ", Device(device.type(), count - 1));
+  return text("the last ", name(device.type()), " device here is ",
+              Device(device.type(), count - 1));
 }
 
 Runtime::Runtime(Device device, std::unique_ptr<Backend> opened)

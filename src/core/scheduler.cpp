@@ -154,8 +154,8 @@ void Scheduler::wait_for_host(std::span<const Access> accesses) {
     });
   }
   if (latest.empty()) return;
-  const bool pending = !std::all_of(latest.begin(), latest.end(),
-                                    [&](Use use) { return is_done(use); });
+  const bool pending =
+      !std::all_of(latest.begin(), latest.end(), [&](Use use) { return is_done(use); });
   block_on(lock, latest);
   for (const Access& access : accesses) check_unspoiled(access);
   if (pending) {
@@ -225,8 +225,8 @@ void Scheduler::wait_for_all() {
   tails.reserve(kStreamCount);
   for (std::uint32_t s = 0; s < kStreamCount; ++s) tails.push_back({s, lines_[s].last});
   block_on(lock, tails);
-  const auto failed = std::find_if(lines_.begin(), lines_.end(),
-                                   [](const Line& line) { return line.unreported; });
+  const auto failed =
+      std::find_if(lines_.begin(), lines_.end(), [](const Line& line) { return line.unreported; });
   if (failed == lines_.end()) return;
   // One report covers the device.
   std::for_each(failed + 1, lines_.end(), [](Line& line) { line.unreported = false; });

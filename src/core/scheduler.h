@@ -97,7 +97,7 @@ class Scheduler {
     Ticket first_unsubmitted = 0;
     Ticket last = 0;
     Ticket done = 0;
-    Ticket last_dependent = 0;                 ///< the latest that waits for another stream
+    Ticket last_dependent = 0;                   ///< the latest that waits for another stream
     std::array<Ticket, kStreamCount> follows{};  ///< how far it has waited for each stream
     std::vector<Failure> failures;
     bool unreported = false;

@@ -54,7 +54,8 @@ void Stream::wait_stream(const Stream& other) const {
 }
 
 void Event::record(const Stream& stream) {
-  marker_ = std::make_shared<detail::Marker>(scheduler_of(stream.device()).mark(stream.id(), timed_));
+  marker_ =
+      std::make_shared<detail::Marker>(scheduler_of(stream.device()).mark(stream.id(), timed_));
   device_ = stream.device();
 }
 

@@ -22,8 +22,8 @@ Tensor::Tensor(Storage storage, DType dtype, Layout layout)
   const std::int64_t end = detail::checked_mul(layout_.offset() + layout_.extent(), width);
   if (layout_.numel() > 0 && end > storage_.nbytes()) {
     throw std::out_of_range(detail::text("a ", dtype_, " view of shape ", shape(), ", strides ",
-                                         strides(), " and offset ", storage_offset(), " needs ", end,
-                                         " bytes, but its storage has ", storage_.nbytes()));
+                                         strides(), " and offset ", storage_offset(), " needs ",
+                                         end, " bytes, but its storage has ", storage_.nbytes()));
   }
   // A GPU would silently move a misaligned access to another address.
   const std::uint64_t address = storage_.memory().address().offset;

@@ -76,8 +76,9 @@ void cast_narrow(void* out, const void* in, bool widening, u64 count) {
   u64 done = 0;
 #if defined(__x86_64__)
   if (Type == kFloat16 && has_avx2()) {
-    done = widening ? widen_with_f16c(static_cast<float*>(out), static_cast<const u16*>(in), count)
-                    : narrow_with_f16c(static_cast<u16*>(out), static_cast<const float*>(in), count);
+    done = widening
+               ? widen_with_f16c(static_cast<float*>(out), static_cast<const u16*>(in), count)
+               : narrow_with_f16c(static_cast<u16*>(out), static_cast<const float*>(in), count);
   }
 #endif
   const auto convert = [&](auto* to, const auto* from, auto element) {

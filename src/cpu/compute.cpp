@@ -17,7 +17,8 @@ constexpr u64 kGrain = 1 << 15;
 template <typename Args>
 void run_items(Args args, u64 work) {
   Operands operands{};
-  for (u32 k = 0; k < kMaxOperands; ++k) operands.base[k] = flat_pointer(std::exchange(args.walk.offsets[k], 0));
+  for (u32 k = 0; k < kMaxOperands; ++k)
+    operands.base[k] = flat_pointer(std::exchange(args.walk.offsets[k], 0));
   parallel_for(args.walk.count, 1 + kGrain / work, [&](u64 begin, u64 end) {
     for (u64 item = begin; item < end; ++item) run_item(operands, args, item);
   });
@@ -25,17 +26,18 @@ void run_items(Args args, u64 work) {
 
 template <u32 Op>
 void fold_floats(const ReduceArgs& args) {
-  for_each_run<3>(args.walk, 1 + kGrain * args.step / args.length, [&](const Position<3>& position, u64 count) {
-    widely_vectorised([=, step = args.step, length = args.length] {
-      float* __restrict out = flat_pointer<float>(position.at[0]);
-      std::copy_n(flat_pointer<float>(position.at[1] + position.at[2]), count, out);
-      for (u64 at = position.at[2] + step; at < length; at += step) {
-        const float* __restrict in = flat_pointer<float>(position.at[1] + at);
-        const u64 size = std::min(count, (length - at) / sizeof(float));
-        for (u64 i = 0; i < size; ++i) out[i] = fold(Op, out[i], in[i]);
-      }
-    });
-  });
+  for_each_run<3>(args.walk, 1 + kGrain * args.step / args.length,
+                  [&](const Position<3>& position, u64 count) {
+                    widely_vectorised([=, step = args.step, length = args.length] {
+                      float* __restrict out = flat_pointer<float>(position.at[0]);
+                      std::copy_n(flat_pointer<float>(position.at[1] + position.at[2]), count, out);
+                      for (u64 at = position.at[2] + step; at < length; at += step) {
+                        const float* __restrict in = flat_pointer<float>(position.at[1] + at);
+                        const u64 size = std::min(count, (length - at) / sizeof(float));
+                        for (u64 i = 0; i < size; ++i) out[i] = fold(Op, out[i], in[i]);
+                      }
+                    });
+                  });
 }
 
 void run(const MapArgs& args) { map(args); }
@@ -62,7 +64,8 @@ void run(const CellArgs& args) {
       const float* gates = flat_pointer<float>(position.at[3]);
       if (backward == 0) {
         TENSORSMITH_INDEPENDENT
-        for (u64 i = 0; i < count; ++i) cell_forward<VectorMath>(first + i, state + i, c + i, hidden, step);
+        for (u64 i = 0; i < count; ++i)
+          cell_forward<VectorMath>(first + i, state + i, c + i, hidden, step);
         return;
       }
       TENSORSMITH_INDEPENDENT

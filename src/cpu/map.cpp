@@ -77,7 +77,8 @@ void map_in(const MapArgs& args, u32 domain) {
       void* dense = is_dense(0) ? flat_pointer<void>(place(0)) : packed.data();
       cast_dense(dense, args.types[0], out, domain, size);
       const u64 width = width_of(args.types[0]);
-      if (!is_dense(0)) move_run(flat_pointer(place(0)), walk.strides[0][0], dense, width, width, size);
+      if (!is_dense(0))
+        move_run(flat_pointer(place(0)), walk.strides[0][0], dense, width, width, size);
     }
   });
 }

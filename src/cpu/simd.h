@@ -27,7 +27,8 @@ TENSORSMITH_AVX2 __attribute__((flatten)) void run_with_avx2(const Loop& given) 
 }
 
 template <typename Loop>
-__attribute__((target("avx512f,avx512dq,avx512bw,avx512vl,fma"), flatten)) void run_with_avx512(const Loop& given) {
+__attribute__((target("avx512f,avx512dq,avx512bw,avx512vl,fma"), flatten)) void run_with_avx512(
+    const Loop& given) {
   const Loop loop = given;
   loop();
 }
@@ -48,7 +49,8 @@ void vectorised(const Loop& given) {
 template <typename Loop>
 void widely_vectorised(const Loop& loop) {
 #if defined(__x86_64__)
-  static const bool present = __builtin_cpu_supports("avx512dq") && __builtin_cpu_supports("avx512bw");
+  static const bool present =
+      __builtin_cpu_supports("avx512dq") && __builtin_cpu_supports("avx512bw");
   if (present) return run_with_avx512(loop);
 #endif
   vectorised(loop);

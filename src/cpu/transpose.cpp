@@ -95,7 +95,8 @@ void transpose_tile(const kernels::TransposeArgs& args, const kernels::Position<
 }  // namespace
 
 void transpose(const kernels::TransposeArgs& args) {
-  const u64 tile_items = std::min<u64>(args.columns, kTileEdge) * std::min<u64>(args.rows, kTileEdge);
+  const u64 tile_items =
+      std::min<u64>(args.columns, kTileEdge) * std::min<u64>(args.rows, kTileEdge);
   const bool streaming = args.walk.count * tile_items * args.width >= kLargerThanCaches;
   parallel_for(args.walk.count, 1 + (1 << 15) / tile_items, [&](u64 begin, u64 end) {
     const std::unique_ptr<u8[]> scratch(new u8[kTileEdge * (kTileEdge * args.width + 64)]);

@@ -18,7 +18,8 @@ struct VectorMath {
     const float shifted = std::fma(x, 1.44269504F, kRounder);
     const float n = shifted - kRounder;
     const float r = std::fma(n, -kLn2Low, std::fma(n, -kLn2High, x));
-    const float series = polynomial(r, 1, 1, 1.0F / 2, 1.0F / 6, 1.0F / 24, 1.0F / 120, 1.0F / 720, 1.0F / 5040);
+    const float series =
+        polynomial(r, 1, 1, 1.0F / 2, 1.0F / 6, 1.0F / 24, 1.0F / 120, 1.0F / 720, 1.0F / 5040);
     // Two factors, since 2^n alone can overflow or be subnormal.
     const auto whole = static_cast<std::int32_t>(bits(shifted) - bits(kRounder));
     return series * power_of_two(whole >> 1) * power_of_two(whole - (whole >> 1));
@@ -31,7 +32,8 @@ struct VectorMath {
     const std::uint32_t scaled = bits(x * (subnormal ? 0x1p23F : 1.0F));
     const std::uint32_t exponent = (scaled - bits(0.70710678F)) & 0xff800000;
     const float m = kernels::float_of(scaled - exponent);
-    const float n = static_cast<float>(static_cast<std::int32_t>(exponent) >> 23) - (subnormal ? 23.0F : 0.0F);
+    const float n =
+        static_cast<float>(static_cast<std::int32_t>(exponent) >> 23) - (subnormal ? 23.0F : 0.0F);
     const float s = (m - 1) / (m + 1);
     const float rest = s * s * polynomial(s * s, 2.0F / 3, 2.0F / 5, 2.0F / 7, 2.0F / 9);
     float result = std::fma(n, kLn2High, std::fma(n, kLn2Low, std::fma(s, rest - (m - 1), m - 1)));
@@ -44,8 +46,9 @@ struct VectorMath {
     const float size = std::fabs(x);
     const float far = 1 - 2 / (exp(2 * size) + 1);
     // Near zero that cancels, and the series takes over.
-    const float rest = x * x * polynomial(x * x, -1.0F / 3, 2.0F / 15, -17.0F / 315, 62.0F / 2835,
-                                          -1382.0F / 155925, 21844.0F / 6081075);
+    const float rest = x * x *
+                       polynomial(x * x, -1.0F / 3, 2.0F / 15, -17.0F / 315, 62.0F / 2835,
+                                  -1382.0F / 155925, 21844.0F / 6081075);
     return std::copysign(size < 0.5F ? std::fma(size, rest, size) : far, x);
   }
 

@@ -19,7 +19,9 @@ class CudaFence final : public Fence {
     if (event_ != nullptr) cudaEventDestroy(event_);
   }
 
-  bool done() override { return status_ != cudaSuccess || cudaEventQuery(event_) != cudaErrorNotReady; }
+  bool done() override {
+    return status_ != cudaSuccess || cudaEventQuery(event_) != cudaErrorNotReady;
+  }
   void wait() override {
     if (status_ == cudaSuccess) cudaEventSynchronize(event_);
   }

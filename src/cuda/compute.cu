@@ -32,7 +32,8 @@ struct MapPacks {
       }
     }
     Packed result;
-    for (u32 i = 0; i < kCount; ++i) result.at[i] = static_cast<T>(of(inputs[0][i], inputs[1][i], inputs[2][i]));
+    for (u32 i = 0; i < kCount; ++i)
+      result.at[i] = static_cast<T>(of(inputs[0][i], inputs[1][i], inputs[2][i]));
     *reinterpret_cast<Packed*>(operands.base[0] + position.at[0]) = result;
   }
 
@@ -60,7 +61,8 @@ void map_packs(cudaStream_t stream, const Operands& operands, MapArgs& args) {
 
 template <u32... Ops>
 void map_packs(cudaStream_t stream, const Operands& operands, MapArgs& args) {
-  with_float_type(args.type, [&]<typename T>(T) { (map_packs<T, Ops>(stream, operands, args), ...); });
+  with_float_type(args.type,
+                  [&]<typename T>(T) { (map_packs<T, Ops>(stream, operands, args), ...); });
 }
 
 }  // namespace
@@ -71,7 +73,8 @@ void compute(cudaStream_t stream, const ComputeArgs& args) {
         Operands operands{};
         for (u32 k = 0; k < kMaxOperands; ++k) operands.base[k] = rebase(local.walk, k);
         if constexpr (std::is_same_v<Args, MapArgs>) {
-          map_packs<kAdd, kMul, kDiv, kMaximum, kMinimum, kClamp, kAbs, kExp, kLog, kSqrt, kSigmoid, kTanh>(stream, operands, local);
+          map_packs<kAdd, kMul, kDiv, kMaximum, kMinimum, kClamp, kAbs, kExp, kLog, kSqrt, kSigmoid,
+                    kTanh>(stream, operands, local);
         }
         launch(stream, local.walk.count, Items<Args>{operands, local});
       },

@@ -17,10 +17,11 @@ constexpr int kAllocationFailed = 3;
 struct Api {
   int (*create)(void** handle);
   int (*set_stream)(void* handle, cudaStream_t stream);
-  int (*gemm)(void* handle, int transpose_a, int transpose_b, int m, int n, int k, const void* alpha,
-              const void* a, cudaDataType a_type, int lda, long long a_step, const void* b,
-              cudaDataType b_type, int ldb, long long b_step, const void* beta, void* c,
-              cudaDataType c_type, int ldc, long long c_step, int batch, int compute, int algorithm);
+  int (*gemm)(void* handle, int transpose_a, int transpose_b, int m, int n, int k,
+              const void* alpha, const void* a, cudaDataType a_type, int lda, long long a_step,
+              const void* b, cudaDataType b_type, int ldb, long long b_step, const void* beta,
+              void* c, cudaDataType c_type, int ldc, long long c_step, int batch, int compute,
+              int algorithm);
 };
 
 const Api& api() {
@@ -29,8 +30,10 @@ const Api& api() {
     const Api found{
         reinterpret_cast<decltype(Api::create)>(find_symbol(library, {"cublasCreate_v2"})),
         reinterpret_cast<decltype(Api::set_stream)>(find_symbol(library, {"cublasSetStream_v2"})),
-        reinterpret_cast<decltype(Api::gemm)>(find_symbol(library, {"cublasGemmStridedBatchedEx"}))};
-    if (found.create != nullptr && found.set_stream != nullptr && found.gemm != nullptr) return found;
+        reinterpret_cast<decltype(Api::gemm)>(
+            find_symbol(library, {"cublasGemmStridedBatchedEx"}))};
+    if (found.create != nullptr && found.set_stream != nullptr && found.gemm != nullptr)
+      return found;
     throw Error(
         "matrix products on cuda need cuBLAS 12 or 13, which was not found; run `pip install "
         "nvidia-cublas`, or add the folder of libcublas.so to LD_LIBRARY_PATH");
@@ -81,9 +84,10 @@ void Cublas::multiply(const Call& call) {
       handle_, a.is_transposed() ? 1 : 0, b.is_transposed() ? 1 : 0, narrow(out.sizes[2]),
       narrow(out.sizes[1]), narrow(b.sizes[2]), number(1), flat_pointer(a.address.offset), type,
       narrow(a.leading_dimension()), a.strides[0], flat_pointer(b.address.offset), type,
-      narrow(b.leading_dimension()), b.strides[0], number(call.routine == Routine::AddProduct ? 1 : 0),
-      flat_pointer(out.address.offset), type, narrow(out.sizes[2]), out.sizes[1] * out.sizes[2],
-      narrow(out.sizes[0]), wide ? kCompute64F : kCompute32F, kDefaultAlgorithm));
+      narrow(b.leading_dimension()), b.strides[0],
+      number(call.routine == Routine::AddProduct ? 1 : 0), flat_pointer(out.address.offset), type,
+      narrow(out.sizes[2]), out.sizes[1] * out.sizes[2], narrow(out.sizes[0]),
+      wide ? kCompute64F : kCompute32F, kDefaultAlgorithm));
 }
 
 }  // namespace tensorsmith::detail::cuda

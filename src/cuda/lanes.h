@@ -1,5 +1,7 @@
 #pragma once
 
+#include <cuda_runtime_api.h>
+
 #include <memory>
 #include <mutex>
 #include <vector>
@@ -20,6 +22,8 @@ class LanePool {
 
   int device_;
   std::mutex mutex_;
+  // One for all lanes: copies run a quarter slower when the GPU has to switch between streams.
+  cudaStream_t stream_ = nullptr;
   std::vector<std::shared_ptr<Slots>> idle_;
 };
 

@@ -75,7 +75,8 @@ inline bool pack_walk(Walk& walk, u32 count, const std::array<u64, kMaxOperands>
     if (widths[k] == 0) continue;
     u64 positions = walk.offsets[k];
     for (u64 d = 1; d < walk.rank; ++d) positions |= walk.strides[k][d];
-    if (walk.strides[k][0] != widths[k] || positions % std::min<u64>(16, count * widths[k]) != 0) return false;
+    if (walk.strides[k][0] != widths[k] || positions % std::min<u64>(16, count * widths[k]) != 0)
+      return false;
   }
   walk.sizes[0] /= count;
   walk.count /= count;

@@ -51,7 +51,8 @@ struct CastPacks {
   __device__ To exact(From value) const {
     u32 bits = 0;
     memcpy(&bits, &value, sizeof value);
-    if (args.from != kFloat32) bits = widen_float(bits, args.from == kFloat16 ? kFloat16 : kBFloat16);
+    if (args.from != kFloat32)
+      bits = widen_float(bits, args.from == kFloat16 ? kFloat16 : kBFloat16);
     if (args.to != kFloat32) bits = narrow_float(bits, args.to == kFloat16 ? kFloat16 : kBFloat16);
     To result;
     memcpy(static_cast<void*>(&result), &bits, sizeof result);

@@ -16,14 +16,15 @@ namespace tensorsmith::detail {
 namespace {
 
 // Small enough that the checksum finds the bytes still in the cache.
-constexpr std::uint64_t kChunkSize = 256 * kKiB;
+constexpr std::uint64_t kCachedSize = 128 * kKiB;
 // One read of a source that is not concurrent, and the longest gap that it crosses.
 constexpr std::uint64_t kWindowSize = 32 * kMiB;
 constexpr std::uint64_t kWidestWindowGap = 64 * kKiB;
 
 void swap_bytes(Bytes bytes, std::size_t width) {
   if (width == 1) return;
-  for (std::size_t at = 0; at < bytes.size(); at += width) std::ranges::reverse(bytes.subspan(at, width));
+  for (std::size_t at = 0; at < bytes.size(); at += width)
+    std::ranges::reverse(bytes.subspan(at, width));
 }
 
 /// The CRC of each range, gathered from its pieces in any order.
@@ -39,8 +40,8 @@ class Checksums {
     for (std::size_t i = 0; i < ranges_.size(); ++i) {
       const ReadRange& range = ranges_[i];
       if (!range.crc || *range.crc == found_[i]) continue;
-      throw CheckpointError(text(range.source->name(), " is damaged: ", range.label,
-                                 " has CRC-32 ", std::hex, found_[i].load(), " where ", *range.crc,
+      throw CheckpointError(text(range.source->name(), " is damaged: ", range.label, " has CRC-32 ",
+                                 std::hex, found_[i].load(), " where ", *range.crc,
                                  " was saved; download or copy the file again"));
     }
   }
@@ -85,7 +86,7 @@ class Reader {
   void read_piece(const ReadTask& task, const Fetch& fetch) {
     const ReadRange& range = *task.ranges.front();
     Memory* memory = memory_of(range);
-    std::uint64_t chunk = memory != nullptr && memory->host() == nullptr ? Staging::kSize : kChunkSize;
+    std::uint64_t chunk = Staging::kSize;
     if (range.cast && itemsize(range.cast->to) > itemsize(range.cast->from)) {
       chunk /= itemsize(range.cast->to) / itemsize(range.cast->from);
     }
@@ -97,8 +98,11 @@ class Reader {
                             ? landing(*memory, offset, range.destination(at + size) - offset)
                             : staging_.scratch().first(size);
       const Bytes in = range.cast ? staging_.scratch().first(size) : out;
-      fetch(at, in);
-      if (range.crc) crc = extend_crc(crc, in);
+      for (std::uint64_t done = 0; done < size; done += kCachedSize) {
+        const Bytes part = in.subspan(done, std::min(kCachedSize, size - done));
+        fetch(at + done, part);
+        if (range.crc) crc = extend_crc(crc, part);
+      }
       swap_bytes(in, range.swap_width);
       if (range.cast) {
         cpu::cast_dense(out.data(), kernel_type(range.cast->to), in.data(),
@@ -125,7 +129,8 @@ class Reader {
                              : landing(*memory_of(*range), range->storage_offset, range->size));
       position = start + range->size;
     }
-    source.scatter(task.file_begin(), staged ? std::span(&whole, 1) : std::span<const Bytes>(parts));
+    source.scatter(task.file_begin(),
+                   staged ? std::span(&whole, 1) : std::span<const Bytes>(parts));
     std::uint64_t done = 0;
     for (std::size_t i = 0; i < task.ranges.size(); ++i) {
       const ReadRange& range = *task.ranges[i];
@@ -189,8 +194,8 @@ class Load {
     window_.resize(end - begin);
     source.read(begin, window_);
     MemorySource window(window_, source.name(), begin);
-    run_tasks(tasks.first(count), std::min<std::uint64_t>(usable_cores(), 1 + window_.size() / (4 * kMiB)),
-              &window);
+    run_tasks(tasks.first(count),
+              std::min<std::uint64_t>(usable_cores(), 1 + window_.size() / (4 * kMiB)), &window);
     return count;
   }
 

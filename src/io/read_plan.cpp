@@ -13,6 +13,10 @@ namespace {
 
 // A huge page, so that two threads never fault in the same one.
 constexpr std::uint64_t kPieceSize = 2 * kMiB;
+// Longer runs let the system read ahead of each thread. The last bytes go in short pieces, so that
+// all threads finish together.
+constexpr std::uint64_t kLongPieceSize = 16 * kMiB;
+constexpr std::uint64_t kLastBytes = 256 * kMiB;
 // Reading across a shorter gap costs less than another system call.
 constexpr std::uint64_t kWidestGap = 4 * kKiB;
 
@@ -59,14 +63,17 @@ ReadPlan::ReadPlan(std::span<const ReadRange> ranges) {
     return first_use[a->source.get()] < first_use[b->source.get()];
   });
 
+  std::uint64_t left = total_bytes_;
   for (std::span<const ReadRange* const> rest = order_; !rest.empty();) {
     const ReadRange& range = *rest.front();
     std::size_t count = 1;
     while (count < rest.size() && can_follow(range, *rest[count - 1], *rest[count])) ++count;
-    const std::uint64_t piece = range.deflated_size ? range.size : kPieceSize;
-    for (std::uint64_t at = 0; at < range.size; at += piece) {
-      tasks_.push_back({rest.first(count), at, std::min(range.size, at + piece)});
+    for (std::uint64_t at = 0; at < range.size; at = tasks_.back().end) {
+      const std::uint64_t piece = left - at > kLastBytes ? kLongPieceSize : kPieceSize;
+      const std::uint64_t end = range.deflated_size ? range.size : std::min(range.size, at + piece);
+      tasks_.push_back({rest.first(count), at, end});
     }
+    for (const ReadRange* planned : rest.first(count)) left -= planned->size;
     rest = rest.subspan(count);
   }
 }

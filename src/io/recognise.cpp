@@ -28,12 +28,15 @@ constexpr Signature kSignatures[] = {
     {"\x93NUMPY", "a NumPy array; open it with numpy.load"},
     {"\x1f\x8b", kCompressed},
     {"BZh", kCompressed},
-    {"\xfd" "7zXZ", kCompressed},
+    {"\xfd"
+     "7zXZ",
+     kCompressed},
     {"\x28\xb5\x2f\xfd", kCompressed},
     {"7z\xbc\xaf", kCompressed},
     {"Rar!", kCompressed},
-    {"<", "a web page (HTML or XML), probably an error from a failed download; check the link and "
-          "your access, and download it again"},
+    {"<",
+     "a web page (HTML or XML), probably an error from a failed download; check the link and "
+     "your access, and download it again"},
     {"\0\0\0\0\0\0\0\0"sv, "blank at its start, as an unfinished download is; download it again"},
 };
 
@@ -56,7 +59,8 @@ std::string verdict_on(std::string_view head) {
   for (const auto& [start, verdict] : kSignatures) {
     if (head.starts_with(start) || trimmed(head).starts_with(start)) return std::string(verdict);
   }
-  // A protobuf whose first field is a small version number, and whose second is a string or message.
+  // A protobuf whose first field is a small version number, and whose second is a string or
+  // message.
   if (head.size() > 2 && head[0] == 8 && head[1] > 0 && head[1] < 32 && (head[2] & 7) == 2) {
     return "an ONNX model; open it with onnx or onnxruntime, or get the model's PyTorch weights";
   }

@@ -55,7 +55,9 @@ std::optional<std::int64_t> bits_in(const Dims& shape, std::int64_t element_bits
 }
 
 SafetensorsEntry read_entry(JsonReader& json, std::string name) {
-  const auto fail = [&](const auto&... why) { json.fail(text("tensor ", quoted_name(name), why...)); };
+  const auto fail = [&](const auto&... why) {
+    json.fail(text("tensor ", quoted_name(name), why...));
+  };
   std::string dtype;
   Dims shape;
   Dims offsets;
@@ -124,8 +126,9 @@ std::string format_entry(const std::string& name, const Tensor& tensor, std::int
     throw std::invalid_argument("safetensors reserves the name __metadata__; rename that tensor");
   }
   if (tensor.device().type() == DeviceType::Meta) {
-    throw std::invalid_argument(text("safetensors cannot hold the meta tensor ", quoted_name(name),
-                                     ", which has no data; leave it out, or save in the zip format"));
+    throw std::invalid_argument(
+        text("safetensors cannot hold the meta tensor ", quoted_name(name),
+             ", which has no data; leave it out, or save in the zip format"));
   }
   Dims shape = tensor.shape();
   if (code->bits == 4) shape.back() *= 2;

@@ -32,8 +32,9 @@ struct SafetensorsFile::Contents {
 
   std::map<std::string, Located> read_file(const std::shared_ptr<Source>& source) {
     if (container_of(*source) != Container::Safetensors) {
-      throw CheckpointError(text(source->name(), " is not a safetensors file; `tensorsmith convert` "
-                                                 "makes one from a PyTorch checkpoint"));
+      throw CheckpointError(text(source->name(),
+                                 " is not a safetensors file; `tensorsmith convert` "
+                                 "makes one from a PyTorch checkpoint"));
     }
     SafetensorsHeader header = read_safetensors_header(*source);
     metadata.merge(header.metadata);
@@ -45,7 +46,8 @@ struct SafetensorsFile::Contents {
   void read_shards() {
     std::map<std::string, std::map<std::string, Located>> shards;
     for (const auto& [name, file] : read_shard_index(path)) {
-      if (!shards.contains(file)) shards[file] = read_file(FileSource::open(path.parent_path() / file));
+      if (!shards.contains(file))
+        shards[file] = read_file(FileSource::open(path.parent_path() / file));
       auto node = shards[file].extract(name);
       if (!node) throw_shard_mismatch(path, file, name, true);
       tensors.insert(std::move(node));
@@ -82,7 +84,8 @@ Tensor SafetensorsFile::load(const std::string& name, Device device) const {
   return load_many({name}, device).at(name);
 }
 
-NamedTensors SafetensorsFile::load_many(const std::vector<std::string>& names, Device device) const {
+NamedTensors SafetensorsFile::load_many(const std::vector<std::string>& names,
+                                        Device device) const {
   NamedTensors loaded;
   std::vector<ReadRange> ranges;
   for (const std::string& name : std::set(names.begin(), names.end())) {
@@ -95,7 +98,8 @@ NamedTensors SafetensorsFile::load_many(const std::vector<std::string>& names, D
     const Tensor tensor = allocate_tensor(Layout(entry.shape), entry.dtype, device);
     loaded.emplace(name, tensor);
     if (device.type() == DeviceType::Meta) continue;
-    ranges.push_back({source, entry.offset, entry.size, "tensor " + quoted_name(name), tensor.storage()});
+    ranges.push_back(
+        {source, entry.offset, entry.size, "tensor " + quoted_name(name), tensor.storage()});
   }
   read_ranges(ranges);
   return loaded;

@@ -99,13 +99,14 @@ class ShardSet {
 
  private:
   bool is_shard_name(const std::string& file) const {
-    return file.starts_with(path_.stem().string() + "-0") && file.find("-of-") != std::string::npos &&
-           file.find('/') == std::string::npos;
+    return file.starts_with(path_.stem().string() + "-0") &&
+           file.find("-of-") != std::string::npos && file.find('/') == std::string::npos;
   }
 
   fs::path shard_path(std::size_t number, std::size_t count) const {
     return path_.parent_path() / text(path_.stem().string(), '-', std::setfill('0'), std::setw(5),
-                                      number, "-of-", std::setw(5), count, path_.extension().string());
+                                      number, "-of-", std::setw(5), count,
+                                      path_.extension().string());
   }
 
   void save_file(const fs::path& path, const TensorList& tensors, const Progress& progress) const {
@@ -168,7 +169,8 @@ void write_safetensors(Sink& sink, TensorList tensors, const Metadata& metadata,
     if (tensor.numel() == 0) continue;
     const Tensor dense = tensor.contiguous();
     parts.push_back({.storage = dense.storage(),
-                     .storage_offset = static_cast<std::uint64_t>(dense.storage_offset() * itemsize(dense.dtype())),
+                     .storage_offset = static_cast<std::uint64_t>(dense.storage_offset() *
+                                                                  itemsize(dense.dtype())),
                      .storage_size = static_cast<std::uint64_t>(dense.nbytes())});
     if (!tensor.is_contiguous()) packed += dense.nbytes();
     if (packed >= kPackedBatch) flush();

@@ -26,8 +26,9 @@ bool stays_in_folder(const std::string& file) {
 WeightMap parse_shard_index(const fs::path& index) {
   const auto source = FileSource::open(index);
   if (source->size() > kLargestHeader) {
-    throw CheckpointError(text(index.string(), " is too large to be a shard index; give the path "
-                                               "of the model's .index.json file"));
+    throw CheckpointError(text(index.string(),
+                               " is too large to be a shard index; give the path "
+                               "of the model's .index.json file"));
   }
   std::string content = source->read_text(0, source->size());
   if (content.starts_with("\xef\xbb\xbf")) content.erase(0, 3);
@@ -70,10 +71,11 @@ WeightMap read_shard_index(const fs::path& index) {
 }
 
 std::string format_shard_index(const WeightMap& weights, std::uint64_t total_size) {
-  std::string json = text("{\n  \"metadata\": {\n    \"total_size\": ", total_size,
-                          "\n  },\n  \"weight_map\": {");
+  std::string json =
+      text("{\n  \"metadata\": {\n    \"total_size\": ", total_size, "\n  },\n  \"weight_map\": {");
   for (const auto& [name, file] : weights) {
-    json += (json.back() == '{' ? "\n    " : ",\n    ") + json_string(name) + ": " + json_string(file);
+    json +=
+        (json.back() == '{' ? "\n    " : ",\n    ") + json_string(name) + ": " + json_string(file);
   }
   return json + "\n  }\n}\n";
 }
@@ -99,8 +101,9 @@ fs::path find_weights(const fs::path& folder) {
                                quoted_name(found[0]), " and ", quoted_name(found[1]),
                                "; give the path of one"));
   }
-  throw CheckpointError(text(folder.string(), " is a folder with no shard index, weights file or "
-                                              "data.pkl; give the path of the checkpoint"));
+  throw CheckpointError(text(folder.string(),
+                             " is a folder with no shard index, weights file or "
+                             "data.pkl; give the path of the checkpoint"));
 }
 
 void throw_shard_mismatch(const fs::path& index, const std::string& shard,

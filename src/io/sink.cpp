@@ -29,7 +29,9 @@ fs::path follow_links(fs::path path) {
   return path;
 }
 
-fs::path folder_of(const fs::path& file) { return file.has_parent_path() ? file.parent_path() : "."; }
+fs::path folder_of(const fs::path& file) {
+  return file.has_parent_path() ? file.parent_path() : ".";
+}
 
 Descriptor open_file(const fs::path& path, int flags) {
   return Descriptor(
@@ -59,7 +61,7 @@ void flush_folder_of(const fs::path& file) {
 }
 
 AtomicFile::AtomicFile(const fs::path& path, bool durable) : path_(path), durable_(durable) {
-  struct stat old {};
+  struct stat old{};
   const bool exists = stat(path.c_str(), &old) == 0;
   if (exists && !S_ISREG(old.st_mode)) {
     in_place_ = true;

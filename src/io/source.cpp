@@ -23,11 +23,14 @@ Descriptor open_for_reading(const std::filesystem::path& path) {
   Descriptor file(
       uninterrupted([&] { return ::open(path.c_str(), O_RDONLY | O_CLOEXEC | O_NONBLOCK); }));
   if (!file.is_open()) throw_errno("cannot open", path);
+#ifdef POSIX_FADV_SEQUENTIAL
+  posix_fadvise(file.get(), 0, 0, POSIX_FADV_SEQUENTIAL);
+#endif
   return file;
 }
 
 std::uint64_t size_of(const Descriptor& file, const std::string& name) {
-  struct stat status {};
+  struct stat status{};
   if (fstat(file.get(), &status) != 0) throw_errno("cannot examine", name);
   if (!S_ISREG(status.st_mode)) {
     throw CheckpointError(text(name, " is not a regular file; give the path of a checkpoint"));

@@ -30,7 +30,11 @@ class Save {
  public:
   Save(Sink& sink, std::span<const WritePart> parts, bool checksum, std::uint64_t total,
        const Progress& progress)
-      : sink_(sink), parts_(parts), checksum_(checksum), job_(total, progress), crcs_(parts.size()) {
+      : sink_(sink),
+        parts_(parts),
+        checksum_(checksum),
+        job_(total, progress),
+        crcs_(parts.size()) {
     plan(sink.extend(total));
   }
 
@@ -58,8 +62,9 @@ class Save {
       }
       const std::uint64_t end = position + task.size;
       while (position < end) {
-        const std::uint64_t stop =
-            task.size <= Staging::kSize ? end : std::min(end, round_up(position + 1, Staging::kSize));
+        const std::uint64_t stop = task.size <= Staging::kSize
+                                       ? end
+                                       : std::min(end, round_up(position + 1, Staging::kSize));
         (dependent ? second_ : first_)
             .push_back({task.part, position - task.file_offset, stop - position, position});
         position = stop;
@@ -153,8 +158,9 @@ std::vector<std::uint32_t> write_parts(Sink& sink, std::span<const WritePart> pa
   std::uint64_t total = 0;
   for (const WritePart& part : parts) {
     total += part.size();
-    const bool bad_slot = part.crc_at && (&part == parts.data() || (&part - 1)->crc_at ||
-                                          *part.crc_at + 4 > part.size() || part.size() > Staging::kSize);
+    const bool bad_slot =
+        part.crc_at && (&part == parts.data() || (&part - 1)->crc_at ||
+                        *part.crc_at + 4 > part.size() || part.size() > Staging::kSize);
     if (bad_slot ||
         (part.storage && part.storage_offset + part.storage_size > part.storage->memory().size())) {
       throw std::invalid_argument("a part to be saved reaches outside its bytes");

@@ -8,7 +8,7 @@ namespace tensorsmith_kernels {
 
 struct CopyArgs {
   Walk walk;
-  u32 from;   // element types; equal when the bytes move unchanged
+  u32 from;  // element types; equal when the bytes move unchanged
   u32 to;
   u64 width;  // bytes per item when they move unchanged: 1, 2, 4, 8 or 16
 };

@@ -38,7 +38,8 @@ TS_FUNCTION void run_in(T /*domain*/, Operands operands, TS_CONSTANT ScatterArgs
   for (u64 i = 0; i < args.rows; ++i) {
     const u64 row = load_bits(operands.base[2] + position.at[2] + 8 * i, 8);
     TS_DEVICE u8* out = operands.base[0] + position.at[0] + row * args.out_row_step;
-    const T value = load_value<T>(operands.base[1] + position.at[1] + i * args.in_row_step, args.type);
+    const T value =
+        load_value<T>(operands.base[1] + position.at[1] + i * args.in_row_step, args.type);
     store_value(out, args.type, plus(load_value<T>(out, args.type), value));
   }
 }

@@ -26,7 +26,9 @@ TS_FUNCTION float value_of(u64 bits, u32 type, float /*domain*/) {
   if (type == kBool) return bits != 0 ? 1.0F : 0.0F;
   return float_of(type == kFloat32 ? u32(bits) : widen_float(u32(bits), type));
 }
-TS_FUNCTION u64 element_of(i64 value, u32 type) { return type == kBool ? u64(value != 0) : u64(value); }
+TS_FUNCTION u64 element_of(i64 value, u32 type) {
+  return type == kBool ? u64(value != 0) : u64(value);
+}
 TS_FUNCTION u64 element_of(float value, u32 type) {
   if (type == kBool) return u64(value != 0.0F);
   return type == kFloat32 ? bits_of(value) : narrow_float(bits_of(value), type);

@@ -59,9 +59,9 @@ void check_same_device(std::string_view operation, const std::vector<Argument>& 
 
 void check_writable(std::string_view operation, const Tensor& out) {
   if (!out.layout().overlaps_itself()) return;
-  throw std::invalid_argument(
-      text(operation, ": the view to be written overlaps itself (shape ", out.shape(), ", strides ",
-           out.strides(), "), so the result would be undefined; clone() it first"));
+  throw std::invalid_argument(text(operation, ": the view to be written overlaps itself (shape ",
+                                   out.shape(), ", strides ", out.strides(),
+                                   "), so the result would be undefined; clone() it first"));
 }
 
 }  // namespace tensorsmith::detail

@@ -15,8 +15,9 @@ bool holds_everywhere(const Tensor& condition) { return all(condition).item().to
 void check_pair(std::string_view operation, const Argument& first, const Argument& second) {
   check_arguments(operation, {first, second});
   if (broadcast_shapes(first.tensor->shape(), second.tensor->shape())) return;
-  throw std::invalid_argument(text(operation, ": ", second.name, " has shape ", second.tensor->shape(),
-                                   ", which does not broadcast with ", first.tensor->shape()));
+  throw std::invalid_argument(text(operation, ": ", second.name, " has shape ",
+                                   second.tensor->shape(), ", which does not broadcast with ",
+                                   first.tensor->shape()));
 }
 
 }  // namespace
@@ -29,7 +30,8 @@ bool equal(const Tensor& input, const Tensor& other) {
 bool allclose(const Tensor& input, const Tensor& other, double rtol, double atol, bool equal_nan) {
   check_pair("allclose", {"input", &input}, {"other", &other});
   check_same_dtype("allclose", {{"input", &input}, {"other", &other}});
-  if (!(rtol >= 0 && atol >= 0)) throw std::invalid_argument("allclose: rtol and atol cannot be negative");
+  if (!(rtol >= 0 && atol >= 0))
+    throw std::invalid_argument("allclose: rtol and atol cannot be negative");
   const DType dtype = is_floating_point(input.dtype()) ? input.dtype() : DType::Float32;
   const Tensor error = abs(sub(input.to(dtype), other.to(dtype)));
   const Tensor allowed = add(abs(mul(other.to(dtype), rtol)), atol);

@@ -8,10 +8,12 @@
 
 namespace tensorsmith::detail {
 
-void check_computable(std::string_view operation, std::string_view what, DType dtype, Device device) {
+void check_computable(std::string_view operation, std::string_view what, DType dtype,
+                      Device device) {
   if (dtype > DType::BFloat16 || dtype == DType::UInt64) {
-    throw DTypeError(text(operation, ": ", what, " has dtype ", dtype, ", which has no arithmetic here; ",
-                          is_complex(dtype) ? "view its parts as real numbers" : "cast it with .to()"));
+    throw DTypeError(
+        text(operation, ": ", what, " has dtype ", dtype, ", which has no arithmetic here; ",
+             is_complex(dtype) ? "view its parts as real numbers" : "cast it with .to()"));
   }
   if (dtype == DType::Float64 && !Runtime::of(device).traits.has_float64) {
     throw DTypeError(text(operation, ": ", what, " has dtype float64, and ", device,
@@ -22,7 +24,8 @@ void check_computable(std::string_view operation, std::string_view what, DType d
 void check_have_data(std::string_view operation, const std::vector<Argument>& arguments) {
   for (const auto& [name, tensor] : arguments) {
     if (!is_meta(*tensor)) continue;
-    throw std::invalid_argument(text(operation, ": ", name, " is a meta tensor, which has no data; ",
+    throw std::invalid_argument(text(operation, ": ", name,
+                                     " is a meta tensor, which has no data; ",
                                      "load or create it on a real device"));
   }
   check_same_device(operation, arguments);
@@ -41,8 +44,8 @@ void check_same_dtype(std::string_view operation, const std::vector<Argument>& a
   const Argument& first = arguments.front();
   for (const auto& [name, tensor] : arguments) {
     if (tensor->dtype() == first.tensor->dtype()) continue;
-    throw DTypeError(text(operation, ": ", name, " has dtype ", tensor->dtype(), " but ", first.name,
-                          " has ", first.tensor->dtype(), "; cast one with .to()"));
+    throw DTypeError(text(operation, ": ", name, " has dtype ", tensor->dtype(), " but ",
+                          first.name, " has ", first.tensor->dtype(), "; cast one with .to()"));
   }
 }
 
@@ -85,8 +88,8 @@ DType domain_of(DType dtype) {
   return dtype == DType::Float64 ? DType::Float64 : DType::Float32;
 }
 
-void run_kernel(const Traversal& traversal, std::span<const Tensor* const> tensors, ComputeArgs args,
-                std::size_t written) {
+void run_kernel(const Traversal& traversal, std::span<const Tensor* const> tensors,
+                ComputeArgs args, std::size_t written) {
   Buffers buffers;
   buffers.fill(address_of(*tensors[0]).buffer);
   std::array<Access, kernels::kMaxOperands> accesses{};
@@ -114,7 +117,8 @@ Array array_of(const Tensor& tensor) {
   return array;
 }
 
-bool try_call(Routine routine, const std::vector<Tensor>& inputs, const std::vector<Tensor>& outputs) {
+bool try_call(Routine routine, const std::vector<Tensor>& inputs,
+              const std::vector<Tensor>& outputs) {
   Call call{routine, {}, {}};
   for (const Tensor& input : inputs) call.inputs.push_back(array_of(input));
   for (const Tensor& output : outputs) call.outputs.push_back(array_of(output));

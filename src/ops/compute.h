@@ -17,7 +17,8 @@ namespace tensorsmith::detail {
 void check_have_data(std::string_view operation, const std::vector<Argument>& arguments);
 /// Checks that too, `out` included, and that the arguments have dtypes to compute with.
 void check_arguments(std::string_view operation, std::vector<Argument> arguments, Out out = {});
-void check_computable(std::string_view operation, std::string_view what, DType dtype, Device device);
+void check_computable(std::string_view operation, std::string_view what, DType dtype,
+                      Device device);
 void check_same_dtype(std::string_view operation, const std::vector<Argument>& arguments);
 void check_floating(std::string_view operation, const Argument& argument);
 /// Checks that `out`, if given, can take a result.
@@ -32,12 +33,13 @@ DType domain_of(DType dtype);
 
 /// Queues a kernel over a traversal. `tensors[k]` holds operand k, and is null if there is none.
 /// The first `written` of them are written.
-void run_kernel(const Traversal& traversal, std::span<const Tensor* const> tensors, ComputeArgs args,
-                std::size_t written = 1);
+void run_kernel(const Traversal& traversal, std::span<const Tensor* const> tensors,
+                ComputeArgs args, std::size_t written = 1);
 
 /// A tensor of up to three dimensions.
 Array array_of(const Tensor& tensor);
 /// Queues the call if the device's library takes it, and says whether it did.
-bool try_call(Routine routine, const std::vector<Tensor>& inputs, const std::vector<Tensor>& outputs);
+bool try_call(Routine routine, const std::vector<Tensor>& inputs,
+              const std::vector<Tensor>& outputs);
 
 }  // namespace tensorsmith::detail

@@ -52,7 +52,8 @@ void copy_across(const Tensor& out, const Tensor& source, bool non_blocking) {
     transfer_dense(out, in);
     return;
   }
-  const Tensor landed = allocate_tensor(in.layout().packed(), in.dtype(), out.device(), non_blocking);
+  const Tensor landed =
+      allocate_tensor(in.layout().packed(), in.dtype(), out.device(), non_blocking);
   transfer_dense(landed, in);
   copy_locally(out, landed.expand(out.shape()));
 }
@@ -78,8 +79,9 @@ const Tensor& Tensor::copy_(const Tensor& source, bool non_blocking) const {
   check_castable("copy_", source.dtype(), dtype_);
   if (numel() == 0 || is_meta(*this)) return *this;
   if (is_meta(source)) {
-    throw std::invalid_argument(text("copy_: the source is a meta tensor, which has no data to put on ",
-                                     device(), "; load or create it on a real device"));
+    throw std::invalid_argument(
+        text("copy_: the source is a meta tensor, which has no data to put on ", device(),
+             "; load or create it on a real device"));
   }
   check_writable("copy_", *this);
   const Tensor in(source.storage(), source.dtype(), std::move(*broadcast));

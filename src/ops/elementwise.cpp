@@ -21,7 +21,9 @@ DType dtype_of(const Scalar& scalar) {
   return kByAlternative[scalar.value().index()];
 }
 
-int category_of(DType dtype) { return dtype == DType::Bool ? 0 : 1 + (is_floating_point(dtype) ? 1 : 0); }
+int category_of(DType dtype) {
+  return dtype == DType::Bool ? 0 : 1 + (is_floating_point(dtype) ? 1 : 0);
+}
 
 // As in PyTorch: tensors with dimensions decide, and scalar tensors, and then numbers, count only
 // if they are of a higher category.
@@ -42,7 +44,8 @@ DType common_dtype(std::span<const Operand> operands) {
 
 std::uint64_t bits_in(DType dtype, const Scalar& scalar) {
   if (const auto* whole = std::get_if<std::int64_t>(&scalar.value())) {
-    return kernels::cast_bits(static_cast<std::uint64_t>(*whole), kernels::kInt64, kernel_type(dtype));
+    return kernels::cast_bits(static_cast<std::uint64_t>(*whole), kernels::kInt64,
+                              kernel_type(dtype));
   }
   return kernels::cast_bits(std::bit_cast<std::uint64_t>(scalar.to_double()), kernels::kFloat64,
                             kernel_type(dtype));
@@ -55,7 +58,11 @@ bool is_same_view(const Tensor& a, const Tensor& b) {
 class Elementwise {
  public:
   Elementwise(Op op, std::vector<Operand> operands, Out out)
-      : op_(op), info_(info_of(op)), kernel_(info_.kernel), operands_(std::move(operands)), out_(out) {
+      : op_(op),
+        info_(info_of(op)),
+        kernel_(info_.kernel),
+        operands_(std::move(operands)),
+        out_(out) {
     choose_device();
     choose_dtypes();
     choose_shape();
@@ -107,10 +114,12 @@ class Elementwise {
     const auto is_bool = [](const Operand& o) { return common_dtype({&o, 1}) == DType::Bool; };
     if ((info_.kind == OpInfo::Number && dtype_ == DType::Bool) ||
         (op_ == Op::Sub && std::ranges::any_of(promoted, is_bool))) {
-      throw DTypeError(text(info_.name, " is not defined for bool; cast with .long(), or use &, |, ^ and ~"));
+      throw DTypeError(
+          text(info_.name, " is not defined for bool; cast with .long(), or use &, |, ^ and ~"));
     }
     if (info_.kind == OpInfo::Bitwise && is_floating_point(dtype_)) {
-      throw DTypeError(text(info_.name, " is not defined for ", dtype_, "; it takes bool and integers"));
+      throw DTypeError(
+          text(info_.name, " is not defined for ", dtype_, "; it takes bool and integers"));
     }
     check_computable(info_.name, "the result", dtype_, device_);
     result_dtype_ = info_.kind == OpInfo::Test ? DType::Bool : dtype_;
@@ -123,7 +132,8 @@ class Elementwise {
       std::optional<Dims> joint = broadcast_shapes(shape_, tensor->shape());
       if (!joint) {
         throw std::invalid_argument(text(info_.name, ": ", info_.parameters[k], " has shape ",
-                                         tensor->shape(), ", which does not broadcast with ", shape_));
+                                         tensor->shape(), ", which does not broadcast with ",
+                                         shape_));
       }
       shape_ = std::move(*joint);
     }
@@ -131,7 +141,8 @@ class Elementwise {
 
   void read_host_scalars() {
     for (Operand& operand : operands_) {
-      if (operand.tensor() != nullptr && is_host_scalar(*operand.tensor())) operand = operand.tensor()->item();
+      if (operand.tensor() != nullptr && is_host_scalar(*operand.tensor()))
+        operand = operand.tensor()->item();
     }
   }
 
@@ -147,11 +158,14 @@ class Elementwise {
       throw DTypeError(text(info_.name, ": alpha must be an integer for tensors of ", dtype_));
     }
     if (op_ == Op::Pow && last != nullptr && last->to_double() < 0) {
-      throw std::invalid_argument("pow: integers have no negative powers; cast with .float() first");
+      throw std::invalid_argument(
+          "pow: integers have no negative powers; cast with .float() first");
     }
     if (divides && Layout(shape_).numel() > 0 &&
-        (last != nullptr ? *last : all(operands_[1].tensor()->to(dtype_)).item()).to_double() == 0) {
-      throw std::invalid_argument(text(info_.name, ": other holds a 0, and integers cannot be divided by it"));
+        (last != nullptr ? *last : all(operands_[1].tensor()->to(dtype_)).item()).to_double() ==
+            0) {
+      throw std::invalid_argument(
+          text(info_.name, ": other holds a 0, and integers cannot be divided by it"));
     }
   }
 
@@ -163,8 +177,10 @@ class Elementwise {
     if (op_ == Op::Sub) {
       const Scalar alpha = *operands_[2].scalar();
       const auto* whole = std::get_if<std::int64_t>(&alpha.value());
-      operands_[2] = whole != nullptr ? Scalar(kernels::times(*whole, std::int64_t{-1})) : Scalar(-alpha.to_double());
-      if (!is_floating_point(dtype_) && whole == nullptr) operands_[2] = static_cast<int>(-alpha.to_double());
+      operands_[2] = whole != nullptr ? Scalar(kernels::times(*whole, std::int64_t{-1}))
+                                      : Scalar(-alpha.to_double());
+      if (!is_floating_point(dtype_) && whole == nullptr)
+        operands_[2] = static_cast<int>(-alpha.to_double());
     }
     if (op_ != Op::Pow || operands_[1].scalar() == nullptr || !is_floating_point(dtype_)) return;
     const double exponent = operands_[1].scalar()->to_double();
@@ -191,12 +207,17 @@ class Elementwise {
     if (itemsize(dtype_) != 2 || domain != DType::Float32 || kernel_ <= kernels::kDivFloor) {
       return bits_in(domain, scalar);
     }
-    return kernels::widen_float(static_cast<std::uint32_t>(bits_in(dtype_, scalar)), kernel_type(dtype_));
+    return kernels::widen_float(static_cast<std::uint32_t>(bits_in(dtype_, scalar)),
+                                kernel_type(dtype_));
   }
 
   void launch(const Tensor& result) {
-    MapArgs args{{}, {}, {kernel_type(result_dtype_), kernels::kImmediate, kernels::kImmediate, kernels::kImmediate},
-                 kernel_type(dtype_), kernel_};
+    MapArgs args{
+        {},
+        {},
+        {kernel_type(result_dtype_), kernels::kImmediate, kernels::kImmediate, kernels::kImmediate},
+        kernel_type(dtype_),
+        kernel_};
     std::array<const Tensor*, kernels::kMaxOperands> tensors{&result};
     for (std::size_t k = 0; k < operands_.size(); ++k) {
       if (const Scalar* scalar = operands_[k].scalar()) {

@@ -24,7 +24,9 @@ class CopyPlanner {
         in_(address_of(in)),
         traits_(traits),
         traversal_(std::array{&out, &in}),
-        args_{{}, kernel_type(in.dtype()), kernel_type(out.dtype()),
+        args_{{},
+              kernel_type(in.dtype()),
+              kernel_type(out.dtype()),
               static_cast<std::uint64_t>(itemsize(out.dtype()))} {}
 
   /// Returns whether a byte copy served.
@@ -70,7 +72,7 @@ class CopyPlanner {
     std::rotate(axes.begin() + 1, found, found + 1);
     const Axis columns = axes[0];
     const Axis rows = axes[1];
-    kernels::TransposeArgs args{{}, columns.size, rows.size, rows.strides[0], columns.strides[1],
+    kernels::TransposeArgs args{{},   columns.size, rows.size, rows.strides[0], columns.strides[1],
                                 width};
     const std::uint64_t edge = traits_.tile_edge;
     axes[0] = {ceil_div(columns.size, edge), {edge * width, edge * columns.strides[1], edge, 0}};

@@ -9,8 +9,8 @@
 
 namespace tensorsmith::detail {
 
-void check_lstm(const Tensor& input, const std::vector<Tensor>& hx, const std::vector<Tensor>& weights,
-                const LstmOptions& options);
+void check_lstm(const Tensor& input, const std::vector<Tensor>& hx,
+                const std::vector<Tensor>& weights, const LstmOptions& options);
 
 /// Returns the output, h_n and c_n of checked arguments. `Steps` gives the operations on `Value`.
 template <typename Steps, typename Value>
@@ -50,10 +50,12 @@ std::array<Value, 3> run_lstm(const Value& input, const std::vector<Value>& hx,
         const auto place = [batched, index = std::ssize(last[0])](const Tensor& t) {
           return batched ? t[index] : t[index].unsqueeze(0);
         };
-        inputs.push_back(hx.empty() ? zero(state_shape) : Steps::cast(Steps::view(hx[k], place), domain));
+        inputs.push_back(hx.empty() ? zero(state_shape)
+                                    : Steps::cast(Steps::view(hx[k], place), domain));
       }
       const Value states = Steps::layer(inputs);
-      const Value all = Steps::view(states, [steps](const Tensor& t) { return t.narrow(0, 0, steps); });
+      const Value all =
+          Steps::view(states, [steps](const Tensor& t) { return t.narrow(0, 0, steps); });
       halves.push_back(backwards != 0 ? reversed(all) : all);
       last[0].push_back(row(states, steps - 1));
       last[1].push_back(row(states, steps));
@@ -61,7 +63,8 @@ std::array<Value, 3> run_lstm(const Value& input, const std::vector<Value>& hx,
     x = halves.size() == 1 ? halves[0] : Steps::cat(halves, 2);
   }
 
-  std::array<Value, 3> results{batched ? time_first(x) : x, Steps::stack(last[0], 0), Steps::stack(last[1], 0)};
+  std::array<Value, 3> results{batched ? time_first(x) : x, Steps::stack(last[0], 0),
+                               Steps::stack(last[1], 0)};
   for (Value& result : results) {
     if (!batched) result = Steps::view(result, [](const Tensor& t) { return t.select(1, 0); });
     result = Steps::cast(result, given.dtype());

@@ -17,8 +17,10 @@ void step_cells(const std::array<const Tensor*, 4>& tensors, bool backward) {
   const std::uint64_t hidden = tensors[0]->size(1) / 4;
   const std::uint64_t width = itemsize(tensors[0]->dtype());
   const std::uint64_t row = hidden * width;
-  const Traversal traversal(tensors, {{hidden, {width, width, width, width}}, {batch, {4 * row, row, row, 4 * row}}});
-  const kernels::CellArgs args{{}, hidden, batch * hidden, kernel_type(tensors[0]->dtype()), backward ? 1U : 0U};
+  const Traversal traversal(
+      tensors, {{hidden, {width, width, width, width}}, {batch, {4 * row, row, row, 4 * row}}});
+  const kernels::CellArgs args{
+      {}, hidden, batch * hidden, kernel_type(tensors[0]->dtype()), backward ? 1U : 0U};
   run_kernel(traversal, tensors, args, backward ? 2 : 3);
 }
 
@@ -37,8 +39,9 @@ LstmTrace lstm_forward(std::vector<Tensor> inputs) {
                   make({steps, batch, 4 * hidden})};
   if (batch == 0) return trace;
   trace.cells[0].copy_(inputs[kC0]);
-  trace.by_library = try_call(Routine::Lstm, inputs,
-                              {trace.states.narrow(0, 0, steps), trace.cells.narrow(0, 1, steps), trace.gates});
+  trace.by_library =
+      try_call(Routine::Lstm, inputs,
+               {trace.states.narrow(0, 0, steps), trace.cells.narrow(0, 1, steps), trace.gates});
   if (!trace.by_library) {
     linear(x, inputs[kInputWeight], inputs[kBias], trace.gates);
     const Tensor recurrent = inputs[kRecurrentWeight].transpose(0, 1);
@@ -58,7 +61,9 @@ LstmTrace lstm_forward(std::vector<Tensor> inputs) {
 std::vector<Tensor> lstm_backward(const LstmTrace& trace, const Tensor& gradient) {
   const std::vector<Tensor>& inputs = trace.inputs;
   const std::int64_t steps = inputs[kX].size(0);
-  const auto zeros_shaped = [&](const Dims& shape) { return zeros(shape, gradient.dtype(), gradient.device()); };
+  const auto zeros_shaped = [&](const Dims& shape) {
+    return zeros(shape, gradient.dtype(), gradient.device());
+  };
   if (trace.by_library || gradient.numel() == 0) {
     std::vector<Tensor> results;
     results.reserve(inputs.size());
@@ -66,8 +71,9 @@ std::vector<Tensor> lstm_backward(const LstmTrace& trace, const Tensor& gradient
     if (gradient.numel() == 0) return results;
     std::vector<Tensor> operands = inputs;
     const Tensor dense = gradient.contiguous();
-    operands.insert(operands.end(), {trace.cells.narrow(0, 1, steps), trace.gates, dense.narrow(0, 0, steps),
-                                     zeros_shaped(inputs[kH0].shape()), dense[steps]});
+    operands.insert(operands.end(),
+                    {trace.cells.narrow(0, 1, steps), trace.gates, dense.narrow(0, 0, steps),
+                     zeros_shaped(inputs[kH0].shape()), dense[steps]});
     if (try_call(Routine::LstmGradient, operands, results)) return results;
     throw Error("lstm: the device's library took the forward pass but not the backward one");
   }
@@ -86,8 +92,12 @@ std::vector<Tensor> lstm_backward(const LstmTrace& trace, const Tensor& gradient
   }
   const Tensor columns = as_rows(of_gates).transpose(0, 1);
   const Tensor earlier = cat({inputs[kH0].unsqueeze(0), trace.states.narrow(0, 0, steps - 1)});
-  return {matmul(of_gates, inputs[kInputWeight]), matmul(columns, as_rows(inputs[kX])),
-          matmul(columns, as_rows(earlier)), sum(of_gates, {0, 1}), of_h, of_state[1]};
+  return {matmul(of_gates, inputs[kInputWeight]),
+          matmul(columns, as_rows(inputs[kX])),
+          matmul(columns, as_rows(earlier)),
+          sum(of_gates, {0, 1}),
+          of_h,
+          of_state[1]};
 }
 
 }  // namespace tensorsmith::detail

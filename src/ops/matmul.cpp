@@ -27,8 +27,12 @@ void multiply_with_kernel(const Tensor& out, const Tensor& a, const Tensor& b, b
   const std::array<const Tensor*, 3> tensors{&out, &rows, &columns};
   const std::uint64_t width = itemsize(out.dtype());
   run_kernel(Traversal(tensors), tensors,
-             kernels::ProductArgs{{}, static_cast<std::uint64_t>(a.size(-1)), a.strides().back() * width,
-                                  b.strides()[b.dim() - 2] * width, kernel_type(out.dtype()), accumulate ? 1U : 0U});
+             kernels::ProductArgs{{},
+                                  static_cast<std::uint64_t>(a.size(-1)),
+                                  a.strides().back() * width,
+                                  b.strides()[b.dim() - 2] * width,
+                                  kernel_type(out.dtype()),
+                                  accumulate ? 1U : 0U});
 }
 
 std::int64_t count_before(const Tensor& tensor, std::int64_t trailing) {
@@ -51,8 +55,11 @@ void check_factors(std::string_view operation, const std::vector<Argument>& argu
 // `out` itself if the product can be written straight into it.
 Tensor result_for(Out out, const Dims& shape, const std::vector<Argument>& arguments) {
   const Tensor& first = *arguments[0].tensor;
-  const auto overlaps = [&](const Argument& argument) { return may_share_bytes(*out, *argument.tensor); };
-  if (out && out->is_contiguous() && out->dtype() == first.dtype() && std::ranges::none_of(arguments, overlaps)) {
+  const auto overlaps = [&](const Argument& argument) {
+    return may_share_bytes(*out, *argument.tensor);
+  };
+  if (out && out->is_contiguous() && out->dtype() == first.dtype() &&
+      std::ranges::none_of(arguments, overlaps)) {
     return *out;
   }
   return empty(shape, first.dtype(), first.device());
@@ -61,7 +68,8 @@ Tensor result_for(Out out, const Dims& shape, const std::vector<Argument>& argum
 // Every row of `a` times one matrix, as a single product.
 void multiply_rows(const Tensor& result, const Tensor& a, const Tensor& matrix, bool accumulate) {
   const std::int64_t rows = count_before(a, 1);
-  multiply_into(result.view({rows, matrix.size(1)}), a.reshape({rows, a.size(-1)}), matrix, accumulate);
+  multiply_into(result.view({rows, matrix.size(1)}), a.reshape({rows, a.size(-1)}), matrix,
+                accumulate);
 }
 
 }  // namespace
@@ -74,9 +82,12 @@ void detail::multiply_into(const Tensor& out, const Tensor& a, const Tensor& b, 
   }
   const Routine routine = accumulate ? Routine::AddProduct : Routine::Product;
   const DType domain = domain_of(out.dtype());
-  if (domain != DType::Int64 && try_call(routine, {as_blas_matrix(a), as_blas_matrix(b)}, {out})) return;
-  if (domain == DType::Int64 || domain == out.dtype()) return multiply_with_kernel(out, a, b, accumulate);
-  const Tensor wide = accumulate ? out.to(domain).contiguous() : empty(out.shape(), domain, out.device());
+  if (domain != DType::Int64 && try_call(routine, {as_blas_matrix(a), as_blas_matrix(b)}, {out}))
+    return;
+  if (domain == DType::Int64 || domain == out.dtype())
+    return multiply_with_kernel(out, a, b, accumulate);
+  const Tensor wide =
+      accumulate ? out.to(domain).contiguous() : empty(out.shape(), domain, out.device());
   multiply_into(wide, a.to(domain), b.to(domain), accumulate);
   out.copy_(wide);
 }
@@ -115,13 +126,15 @@ Tensor matmul(const Tensor& input, const Tensor& other, Out out) {
   return deliver(result, out);
 }
 
-Tensor linear(const Tensor& input, const Tensor& weight, const std::optional<Tensor>& bias, Out out) {
+Tensor linear(const Tensor& input, const Tensor& weight, const std::optional<Tensor>& bias,
+              Out out) {
   std::vector<Argument> arguments{{"input", &input}, {"weight", &weight}};
   if (bias) arguments.push_back({"bias", &*bias});
   check_factors("linear", arguments, out);
-  if (input.dim() == 0 || weight.dim() == 0 || weight.dim() > 2 || input.size(-1) != weight.size(-1)) {
-    throw std::invalid_argument(text("linear: input has shape ", input.shape(), " and weight has ", weight.shape(),
-                                     "; they must be [..., in] and [out, in]"));
+  if (input.dim() == 0 || weight.dim() == 0 || weight.dim() > 2 ||
+      input.size(-1) != weight.size(-1)) {
+    throw std::invalid_argument(text("linear: input has shape ", input.shape(), " and weight has ",
+                                     weight.shape(), "; they must be [..., in] and [out, in]"));
   }
   Dims shape(input.shape().begin(), input.shape().end() - 1);
   if (weight.dim() == 2) shape.push_back(weight.size(0));
@@ -132,7 +145,8 @@ Tensor linear(const Tensor& input, const Tensor& weight, const std::optional<Ten
   check_out("linear", out, shape, input.dtype());
   const Tensor result = result_for(out, shape, arguments);
   if (bias) result.copy_(*bias);
-  multiply_rows(result, input, weight.dim() == 2 ? weight.transpose(0, 1) : weight.unsqueeze(1), bias.has_value());
+  multiply_rows(result, input, weight.dim() == 2 ? weight.transpose(0, 1) : weight.unsqueeze(1),
+                bias.has_value());
   return deliver(result, out);
 }
 

@@ -50,9 +50,9 @@ std::span<const detail::OpInfo> detail::op_table() {
   return kTable;
 }
 
-#define TENSORSMITH_BINARY(function, op)                                \
+#define TENSORSMITH_BINARY(function, op)                                 \
   Tensor function(const Operand& input, const Operand& other, Out out) { \
-    return elementwise(Op::op, {input, other}, out);                    \
+    return elementwise(Op::op, {input, other}, out);                     \
   }
 #define TENSORSMITH_UNARY(function, op) \
   Tensor function(const Tensor& input, Out out) { return elementwise(Op::op, {input}, out); }

@@ -42,8 +42,8 @@ int digits_of(std::string_view operation, DType dtype) {
     case DType::Float16: return 11;
     case DType::BFloat16: return 8;
     default:
-      throw DTypeError(
-          text(operation, ": the dtype must be float16, bfloat16, float32 or float64, not ", dtype));
+      throw DTypeError(text(
+          operation, ": the dtype must be float16, bfloat16, float32 or float64, not ", dtype));
   }
 }
 
@@ -76,7 +76,8 @@ void manual_seed(std::uint64_t seed) { generator_state() = mix(seed + kGoldenGam
 
 Tensor rand(const Dims& sizes, DType dtype, Device device) {
   const int digits = digits_of("rand", dtype);
-  return generate(sizes, dtype, device, [&](std::uint64_t state) { return uniform(state, digits); });
+  return generate(sizes, dtype, device,
+                  [&](std::uint64_t state) { return uniform(state, digits); });
 }
 
 Tensor randn(const Dims& sizes, DType dtype, Device device) {

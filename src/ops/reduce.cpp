@@ -35,10 +35,12 @@ Tensor fold_middle(Routine routine, Tensor in) {
     const std::uint64_t out_size = itemsize(domain);
     const std::uint64_t length = in.size(1) * inner * in_size;
     const std::array<const Tensor*, 2> tensors{&out, &in};
-    const Traversal traversal(tensors, {{width, {out_size, 0, in_size}},
-                                        {static_cast<std::uint64_t>(outer), {width * out_size, length}}});
+    const Traversal traversal(tensors,
+                              {{width, {out_size, 0, in_size}},
+                               {static_cast<std::uint64_t>(outer), {width * out_size, length}}});
     run_kernel(traversal, tensors,
-               kernels::ReduceArgs{{}, width * in_size, length, kernel_type(in.dtype()), kernel_type(domain), op});
+               kernels::ReduceArgs{
+                   {}, width * in_size, length, kernel_type(in.dtype()), kernel_type(domain), op});
     if (parts == 1) return result;
     in = out;
   }
@@ -76,12 +78,15 @@ class Reducer {
  private:
   Tensor as_three(const Tensor& input) const {
     if (count_ == input.numel() && input.layout().is_dense()) {
-      return {input.storage(), input.dtype(), Layout({1, count_, 1}, {count_, 1, 1}, input.storage_offset())};
+      return {input.storage(), input.dtype(),
+              Layout({1, count_, 1}, {count_, 1, 1}, input.storage_offset())};
     }
     const bool adjacent = folded_.back() - folded_.front() + 1 == std::ssize(folded_);
     if (adjacent && input.is_contiguous()) {
       const auto* sizes = input.shape().data();
-      return input.view({std::accumulate(sizes, sizes + folded_[0], std::int64_t{1}, std::multiplies()), count_, -1});
+      return input.view(
+          {std::accumulate(sizes, sizes + folded_[0], std::int64_t{1}, std::multiplies()), count_,
+           -1});
     }
     Dims order = folded_;
     order.insert(order.end(), kept_.begin(), kept_.end());
@@ -125,7 +130,8 @@ Tensor position_of(std::string_view operation, Routine routine, const Tensor& in
   const Tensor positions = arange(0, reducer.count(), 1, DType::Int64, input.device()).view(spread);
   const Tensor best = extreme(operation, routine, input, dim ? Dims{*dim} : Dims{}, true, {});
   const Tensor found = bitwise_or(eq(input, best), ne(input, input));
-  return reducer.finish(reducer.fold(Routine::Smallest, where(found, positions, reducer.count())), DType::Int64);
+  return reducer.finish(reducer.fold(Routine::Smallest, where(found, positions, reducer.count())),
+                        DType::Int64);
 }
 
 // The input less its largest value along `dim`, so that no exponential overflows.
@@ -140,15 +146,18 @@ Tensor shifted(std::string_view operation, const Tensor& input, std::int64_t dim
 
 }  // namespace
 
-Tensor sum(const Tensor& input, const Dims& dims, bool keepdim, std::optional<DType> dtype, Out out) {
+Tensor sum(const Tensor& input, const Dims& dims, bool keepdim, std::optional<DType> dtype,
+           Out out) {
   const Reducer reducer("sum", input, dims, keepdim, out);
-  const DType result = dtype.value_or(is_floating_point(input.dtype()) ? input.dtype() : DType::Int64);
+  const DType result =
+      dtype.value_or(is_floating_point(input.dtype()) ? input.dtype() : DType::Int64);
   check_computable("sum", "the result", result, input.device());
   reducer.expect(result);
   return reducer.finish(reducer.fold(Routine::Sum, dtype ? input.to(*dtype) : input), result);
 }
 
-Tensor mean(const Tensor& input, const Dims& dims, bool keepdim, std::optional<DType> dtype, Out out) {
+Tensor mean(const Tensor& input, const Dims& dims, bool keepdim, std::optional<DType> dtype,
+            Out out) {
   const Reducer reducer("mean", input, dims, keepdim, out);
   const DType result = dtype.value_or(input.dtype());
   check_computable("mean", "the result", result, input.device());
@@ -185,7 +194,8 @@ Tensor argmin(const Tensor& input, std::optional<std::int64_t> dim, bool keepdim
 Tensor softmax(const Tensor& input, std::int64_t dim, Out out) {
   const Tensor values = shifted("softmax", input, dim, out);
   exp(values, values);
-  return deliver(div(values, sum(values, {dim}, true), Rounding::None, values).to(input.dtype()), out);
+  return deliver(div(values, sum(values, {dim}, true), Rounding::None, values).to(input.dtype()),
+                 out);
 }
 
 Tensor log_softmax(const Tensor& input, std::int64_t dim, Out out) {

@@ -14,24 +14,30 @@ using namespace detail;
 
 namespace {
 
-Tensor with_a_dimension(const Tensor& tensor) { return tensor.dim() == 0 ? tensor.unsqueeze(0) : tensor; }
+Tensor with_a_dimension(const Tensor& tensor) {
+  return tensor.dim() == 0 ? tensor.unsqueeze(0) : tensor;
+}
 
-Tensor dense_indices(const Tensor& index) { return index.to(DType::Int64).contiguous().view(Dims{-1}); }
+Tensor dense_indices(const Tensor& index) {
+  return index.to(DType::Int64).contiguous().view(Dims{-1});
+}
 
 void check_index_type(std::string_view operation, const Argument& index) {
   const DType dtype = index.tensor->dtype();
   if (dtype == DType::Int64 || dtype == DType::Int32) return;
-  throw DTypeError(text(operation, ": ", index.name, " has dtype ", dtype, "; cast it with .long()"));
+  throw DTypeError(
+      text(operation, ": ", index.name, " has dtype ", dtype, "; cast it with .long()"));
 }
 
-Tensor gather(std::string_view operation, const Tensor& input, std::int64_t dim, const Tensor& index) {
+Tensor gather(std::string_view operation, const Tensor& input, std::int64_t dim,
+              const Tensor& index) {
   const Tensor indices = dense_indices(index);
   std::vector<std::int64_t> values(indices.numel());
   indices.copy_to_host(values.data());
   for (const std::int64_t value : values) {
     if (value >= 0 && value < input.size(dim)) continue;
-    throw std::out_of_range(text(operation, ": index ", value, " is out of range for dimension ", dim,
-                                 " of size ", input.size(dim)));
+    throw std::out_of_range(text(operation, ": index ", value, " is out of range for dimension ",
+                                 dim, " of size ", input.size(dim)));
   }
   Dims shape = input.shape();
   shape[dim] = indices.numel();
@@ -43,7 +49,8 @@ Tensor gather(std::string_view operation, const Tensor& input, std::int64_t dim,
   const Tensor spread = indices.as_strided(shape, along);
   const std::array<const Tensor*, 3> tensors{&out, &first_row, &spread};
   const std::uint64_t width = itemsize(input.dtype());
-  run_kernel(Traversal(tensors), tensors, kernels::GatherArgs{{}, input.strides()[dim] * width, width});
+  run_kernel(Traversal(tensors), tensors,
+             kernels::GatherArgs{{}, input.strides()[dim] * width, width});
   return out;
 }
 
@@ -69,14 +76,16 @@ Tensor embedding(const Tensor& input, const Tensor& weight) {
   check_have_data("embedding", {{"weight", &weight}, {"input", &input}});
   check_index_type("embedding", {"input", &input});
   if (weight.dim() != 2) {
-    throw std::invalid_argument(text("embedding: weight has shape ", weight.shape(), "; it must be a matrix"));
+    throw std::invalid_argument(
+        text("embedding: weight has shape ", weight.shape(), "; it must be a matrix"));
   }
   Dims shape = input.shape();
   shape.push_back(weight.size(1));
   return gather("embedding", weight, 0, input).view(shape);
 }
 
-Tensor detail::scatter_rows(const Tensor& rows, std::int64_t dim, const Tensor& index, const Dims& shape) {
+Tensor detail::scatter_rows(const Tensor& rows, std::int64_t dim, const Tensor& index,
+                            const Dims& shape) {
   const DType domain = domain_of(rows.dtype());
   const Tensor result = zeros(shape, domain, rows.device());
   if (rows.numel() == 0) return result.to(rows.dtype());
@@ -88,8 +97,11 @@ Tensor detail::scatter_rows(const Tensor& rows, std::int64_t dim, const Tensor& 
   const std::array<const Tensor*, 3> tensors{&out_row, &in_row, &indices};
   const std::uint64_t width = itemsize(domain);
   run_kernel(Traversal(tensors), tensors,
-             kernels::ScatterArgs{{}, static_cast<std::uint64_t>(index.numel()), out.strides()[dim] * width,
-                                  in.strides()[dim] * width, kernel_type(domain)});
+             kernels::ScatterArgs{{},
+                                  static_cast<std::uint64_t>(index.numel()),
+                                  out.strides()[dim] * width,
+                                  in.strides()[dim] * width,
+                                  kernel_type(domain)});
   return result.to(rows.dtype());
 }
 

@@ -180,7 +180,8 @@ Tensor Tensor::view(const Dims& sizes) const {
   std::optional<Layout> layout = layout_.reshaped(infer_sizes("view", sizes, layout_));
   if (!layout) {
     throw std::invalid_argument(text("view: shape ", shape(), " with strides ", strides(),
-                                     " cannot be viewed as ", sizes, "; use reshape(), which copies"));
+                                     " cannot be viewed as ", sizes,
+                                     "; use reshape(), which copies"));
   }
   return {storage_, dtype_, std::move(*layout)};
 }
@@ -188,10 +189,10 @@ Tensor Tensor::view(const Dims& sizes) const {
 Tensor Tensor::view(DType dtype) const {
   std::optional<Layout> layout = layout_.reinterpreted(itemsize(dtype_), itemsize(dtype));
   if (!layout) {
-    throw std::invalid_argument(
-        text("view: ", dtype_, " of shape ", shape(), ", strides ", strides(), " and offset ",
-             storage_offset(), " cannot be viewed as ", dtype, "; the last dimension must be dense, ",
-             "and it, the other strides and the offset must be whole ", dtype, " elements"));
+    throw std::invalid_argument(text(
+        "view: ", dtype_, " of shape ", shape(), ", strides ", strides(), " and offset ",
+        storage_offset(), " cannot be viewed as ", dtype, "; the last dimension must be dense, ",
+        "and it, the other strides and the offset must be whole ", dtype, " elements"));
   }
   return {storage_, dtype, std::move(*layout)};
 }
@@ -220,8 +221,8 @@ std::vector<Tensor> Tensor::split(std::int64_t size, std::int64_t dim) const {
 std::vector<Tensor> Tensor::split_with_sizes(const Dims& sizes, std::int64_t dim) const {
   const std::int64_t total = shape()[existing_dim("split", dim, layout_)];
   if (std::accumulate(sizes.begin(), sizes.end(), std::int64_t{0}, detail::checked_add) != total) {
-    throw std::invalid_argument(
-        text("split: the sizes ", sizes, " must add up to ", total, ", the size of dimension ", dim));
+    throw std::invalid_argument(text("split: the sizes ", sizes, " must add up to ", total,
+                                     ", the size of dimension ", dim));
   }
   std::vector<Tensor> parts;
   std::int64_t start = 0;

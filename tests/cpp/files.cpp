@@ -50,15 +50,19 @@ TEST_CASE("parts of every size are written and read back with zlib's checksums")
     for (const std::string& content : contents) {
       const std::uint32_t crc = zlib_crc(content);
       CHECK(crcs[2 * ranges.size()] == crc);
-      CHECK(source->read_text(offset + content.size() + 4, 4) == std::string(reinterpret_cast<const char*>(&crc), 4));
+      CHECK(source->read_text(offset + content.size() + 4, 4) ==
+            std::string(reinterpret_cast<const char*>(&crc), 4));
       targets.push_back(ts::empty({std::ssize(content)}, ts::DType::UInt8, device));
-      ranges.push_back({source, offset, content.size(), "a part", targets.back().storage(), 0, crc});
+      ranges.push_back(
+          {source, offset, content.size(), "a part", targets.back().storage(), 0, crc});
       offset += content.size() + 8;
     }
     detail::read_ranges(ranges);
-    for (std::size_t i = 0; i < contents.size(); ++i) CHECK(ts::equal(targets[i].to("cpu"), bytes_on("cpu", contents[i])));
+    for (std::size_t i = 0; i < contents.size(); ++i)
+      CHECK(ts::equal(targets[i].to("cpu"), bytes_on("cpu", contents[i])));
     ranges[6].crc = 1;
-    CHECK_THROWS_WITH_AS(detail::read_ranges(ranges), doctest::Contains("a part has CRC-32"), ts::CheckpointError);
+    CHECK_THROWS_WITH_AS(detail::read_ranges(ranges), doctest::Contains("a part has CRC-32"),
+                         ts::CheckpointError);
   }
 }
 
@@ -67,7 +71,8 @@ TEST_CASE("safetensors load by name, whole or from shards") {
     for (const std::uint64_t shard_size : {0, 1}) {
       const Folder folder;
       const ts::Tensor weight = counting({2, 3}, device);
-      ts::save_safetensors({{"a", weight}, {"b", weight.transpose(0, 1)}}, folder.path() / "model.safetensors",
+      ts::save_safetensors({{"a", weight}, {"b", weight.transpose(0, 1)}},
+                           folder.path() / "model.safetensors",
                            {.metadata = {{"note", "é\n"}}, .max_shard_size = shard_size});
       const ts::SafetensorsFile file(folder.path());
       CHECK(file.metadata().at("note") == "é\n");
@@ -81,8 +86,8 @@ TEST_CASE("safetensors load by name, whole or from shards") {
 
 TEST_CASE("a mutated header or index loads or is a CheckpointError") {
   const Folder folder;
-  ts::save_safetensors({{"a\t", counting({2, 3}, "cpu")}, {"b", counting({}, "cpu")}}, folder.path() / "m.safetensors",
-                       {.max_shard_size = 1, .durable = false});
+  ts::save_safetensors({{"a\t", counting({2, 3}, "cpu")}, {"b", counting({}, "cpu")}},
+                       folder.path() / "m.safetensors", {.max_shard_size = 1, .durable = false});
   std::mt19937 random(0);
   int refused = 0;
   for (const char* name : {"m-00001-of-00002.safetensors", "m.safetensors.index.json"}) {
@@ -92,7 +97,8 @@ TEST_CASE("a mutated header or index loads or is a CheckpointError") {
       constexpr std::string_view kLikely = "\"\\{}[],:09u-e\xff";
       std::string mutated = original;
       for (auto edits = random() % 3 + 1; edits > 0; --edits) {
-        mutated.replace(random() % mutated.size(), random() % 2, 1, kLikely[random() % kLikely.size()]);
+        mutated.replace(random() % mutated.size(), random() % 2, 1,
+                        kLikely[random() % kLikely.size()]);
       }
       std::filesystem::remove(folder.path() / "mutant");
       std::ofstream(folder.path() / "mutant", std::ios::binary) << mutated;

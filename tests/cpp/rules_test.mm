@@ -29,18 +29,26 @@ struct Gpu {
     [blit endEncoding];
   }
   void copy(NSUInteger from, NSUInteger to, NSUInteger size) const {
-    [[commands blitCommandEncoder] copyFromBuffer:buffer sourceOffset:from toBuffer:buffer destinationOffset:to size:size];
+    [[commands blitCommandEncoder] copyFromBuffer:buffer
+                                     sourceOffset:from
+                                         toBuffer:buffer
+                                destinationOffset:to
+                                             size:size];
   }
   void finish() const {
     [commands commit];
     [commands waitUntilCompleted];
   }
-  id<MTLLibrary> compile(const char* source, MTLCompileOptions* options, NSError** error = nullptr) const {
-    return [device newLibraryWithSource:[NSString stringWithUTF8String:source] options:options error:error];
+  id<MTLLibrary> compile(const char* source, MTLCompileOptions* options,
+                         NSError** error = nullptr) const {
+    return [device newLibraryWithSource:[NSString stringWithUTF8String:source]
+                                options:options
+                                  error:error];
   }
 
   // Fills four bytes at `offset` with the real kernel, after `alter` has had its way.
-  void run_kernel(std::uint64_t offset, const std::function<void(id<MTLComputeCommandEncoder>)>& alter,
+  void run_kernel(std::uint64_t offset,
+                  const std::function<void(id<MTLComputeCommandEncoder>)>& alter,
                   NSUInteger threads = 1, NSUInteger group = 1) const {
     const kernels::FillArgs args{{1, 1, {1}, {offset}, {}}, 4, {}, 4};
     const std::uint64_t first = 0;
@@ -50,7 +58,8 @@ struct Gpu {
     [encoder setBytes:&first length:sizeof first atIndex:metal::kFirstItemIndex];
     if (alter) [encoder setBuffer:buffer offset:0 atIndex:0];
     if (alter) alter(encoder);
-    [encoder dispatchThreads:MTLSizeMake(threads, 1, 1) threadsPerThreadgroup:MTLSizeMake(group, 1, 1)];
+    [encoder dispatchThreads:MTLSizeMake(threads, 1, 1)
+        threadsPerThreadgroup:MTLSizeMake(group, 1, 1)];
     [encoder endEncoding];
     finish();
   }
@@ -58,7 +67,8 @@ struct Gpu {
 
 void as_it_is(id<MTLComputeCommandEncoder> /*encoder*/) {}
 
-MPSGraphTensor* placeholder(const std::vector<std::int64_t>& sizes, MPSDataType type = MPSDataTypeFloat32) {
+MPSGraphTensor* placeholder(const std::vector<std::int64_t>& sizes,
+                            MPSDataType type = MPSDataTypeFloat32) {
   return [[MPSGraph new] placeholderWithShape:metal::shape_of(sizes) dataType:type name:nil];
 }
 
@@ -91,7 +101,8 @@ std::string outcome_of(const std::function<void(Gpu&)>& misuse) {
 
 void expect(const char* message, const std::function<void(Gpu&)>& misuse) {
   const std::string outcome = outcome_of(misuse);
-  CHECK_MESSAGE((outcome.find(message) != std::string::npos && outcome.ends_with("died")), std::string(message), ": ", outcome);
+  CHECK_MESSAGE((outcome.find(message) != std::string::npos && outcome.ends_with("died")),
+                std::string(message), ": ", outcome);
 }
 
 }  // namespace
@@ -117,9 +128,14 @@ TEST_CASE("buffers and blits") {
   expect("outside its buffer", [](Gpu& gpu) { gpu.fill(4, 64); });
   expect("4 GiB or more", [](Gpu& gpu) { gpu.fill(0, 1UL << 32); });
   expect("overlap", [](Gpu& gpu) { gpu.copy(0, 4, 8); });
-  expect("length 0", [](Gpu& gpu) { [gpu.device newBufferWithLength:0 options:MTLResourceStorageModeShared]; });
-  expect("maxBufferLength", [](Gpu& gpu) { [gpu.device newBufferWithLength:1UL << 40 options:MTLResourceStorageModeShared]; });
-  expect("tracked Shared", [](Gpu& gpu) { [gpu.device newBufferWithLength:4 options:MTLResourceStorageModePrivate]; });
+  expect("length 0",
+         [](Gpu& gpu) { [gpu.device newBufferWithLength:0 options:MTLResourceStorageModeShared]; });
+  expect("maxBufferLength", [](Gpu& gpu) {
+    [gpu.device newBufferWithLength:1UL << 40 options:MTLResourceStorageModeShared];
+  });
+  expect("tracked Shared", [](Gpu& gpu) {
+    [gpu.device newBufferWithLength:4 options:MTLResourceStorageModePrivate];
+  });
 }
 
 TEST_CASE("encoders and command buffers") {
@@ -140,7 +156,10 @@ TEST_CASE("encoders and command buffers") {
   };
   after_commit("after its commit", [](Gpu& gpu) { gpu.finish(); });
   after_commit("after its commit", [](Gpu& gpu) { gpu.fill(0, 4); });
-  after_commit("handler was added", [](Gpu& gpu) { [gpu.commands addCompletedHandler:^(id<MTLCommandBuffer>){}]; });
+  after_commit("handler was added", [](Gpu& gpu) {
+    [gpu.commands addCompletedHandler:^(id<MTLCommandBuffer>){
+    }];
+  });
   expect("uncommitted command buffer", [](Gpu& gpu) { [gpu.commands waitUntilCompleted]; });
   expect("64 uncommitted", [](Gpu& gpu) {
     for (int i = 0; i < 64; ++i) [gpu.queue commandBuffer];
@@ -163,7 +182,8 @@ TEST_CASE("encoders and command buffers") {
 }
 
 TEST_CASE("shaders and dispatches") {
-  expect("fast math", [](Gpu& gpu) { gpu.compile(metal::shader_source("fill"), [MTLCompileOptions new]); });
+  expect("fast math",
+         [](Gpu& gpu) { gpu.compile(metal::shader_source("fill"), [MTLCompileOptions new]); });
   expect("macOS 15", [](Gpu&) {
     metal_sim_set_macos_version(13);
     [MTLCompileOptions new].mathMode = MTLMathModeSafe;
@@ -183,9 +203,13 @@ TEST_CASE("shaders and dispatches") {
   expect("misaligned access", [](Gpu& gpu) { gpu.run_kernel(2, as_it_is); });
   expect("past the end", [](Gpu& gpu) { gpu.run_kernel(64, as_it_is); });
   expect("", [](Gpu& gpu) { gpu.run_kernel(16384, as_it_is); });
-  expect("less than 4 KB", [](Gpu& gpu) { gpu.run_kernel(0, [](auto encoder) { [encoder setBytes:"" length:4096 atIndex:1]; }); });
+  expect("less than 4 KB", [](Gpu& gpu) {
+    gpu.run_kernel(0, [](auto encoder) { [encoder setBytes:"" length:4096 atIndex:1]; });
+  });
   expect("not aligned", [](Gpu& gpu) {
-    gpu.run_kernel(0, [&](auto encoder) { [encoder setBuffer:gpu.buffer offset:4 atIndex:metal::kFirstItemIndex]; });
+    gpu.run_kernel(0, [&](auto encoder) {
+      [encoder setBuffer:gpu.buffer offset:4 atIndex:metal::kFirstItemIndex];
+    });
   });
 }
 
@@ -194,13 +218,22 @@ TEST_CASE("graphs") {
   expect("more than 16", [](Gpu&) { placeholder(std::vector<std::int64_t>(17, 1)); });
   expect("2^32 bytes", [](Gpu&) { placeholder({1 << 15, 1 << 15}); });
   expect("no bfloat16", [](Gpu&) { placeholder({1}, MPSDataTypeBFloat16); });
-  expect("different types", [](Gpu&) { multiply(placeholder({1, 2, 2}), placeholder({1, 2, 2}, MPSDataTypeFloat16)); });
-  expect("M1 and M2", [](Gpu&) { multiply(placeholder({1, 16, 32767}), placeholder({1, 32767, 16})); });
+  expect("different types", [](Gpu&) {
+    multiply(placeholder({1, 2, 2}), placeholder({1, 2, 2}, MPSDataTypeFloat16));
+  });
+  expect("M1 and M2",
+         [](Gpu&) { multiply(placeholder({1, 16, 32767}), placeholder({1, 32767, 16})); });
   expect("too small", [](Gpu& gpu) {
-    static_cast<void>([[MPSGraphTensorData alloc] initWithMTLBuffer:gpu.buffer shape:metal::shape_of({17}) dataType:MPSDataTypeFloat32]);
+    static_cast<void>([[MPSGraphTensorData alloc] initWithMTLBuffer:gpu.buffer
+                                                              shape:metal::shape_of({17})
+                                                           dataType:MPSDataTypeFloat32]);
   });
   expect("optimisation level", [](Gpu& gpu) {
-    [[MPSGraph new] encodeToCommandBuffer:[MPSCommandBuffer commandBufferWithCommandBuffer:gpu.commands]
-                                    feeds:nil targetOperations:nil resultsDictionary:nil executionDescriptor:nil];
+    [[MPSGraph new]
+        encodeToCommandBuffer:[MPSCommandBuffer commandBufferWithCommandBuffer:gpu.commands]
+                        feeds:nil
+             targetOperations:nil
+            resultsDictionary:nil
+          executionDescriptor:nil];
   });
 }

@@ -8,7 +8,8 @@
 TEST_CASE("a caller's own kernel gets the buffer, the offset and finished data") {
   const ts::Tensor row = ts::full({2, 3}, 7, ts::DType::Float32, "mps")[1];
   const ts::MetalBuffer native = ts::metal_buffer(row);
-  auto* first = static_cast<float*>(metal_sim_buffer_contents(native.buffer)) + native.offset / sizeof(float);
+  auto* first =
+      static_cast<float*>(metal_sim_buffer_contents(native.buffer)) + native.offset / sizeof(float);
   CHECK(first[0] == 7);
   first[2] = 1;
   CHECK(values_of(row) == Values{7, 7, 1});
@@ -19,7 +20,8 @@ TEST_CASE("failures are reported, and leak no Objective-C object on any thread")
     const ts::Tensor x = counting({2, 2}, "mps");
     ts::synchronize("mps");
     metal_sim_fail_command_buffer(0);
-    CHECK_THROWS_WITH_AS(ts::matmul(x, x)[0][0].item(), doctest::Contains("Simulated GPU fault"), ts::Error);
+    CHECK_THROWS_WITH_AS(ts::matmul(x, x)[0][0].item(), doctest::Contains("Simulated GPU fault"),
+                         ts::Error);
     const ts::Tensor large = ts::ones({600, 600}, ts::DType::Float32, "mps");
     metal_sim_fail_allocations(0, 2);
     CHECK_THROWS_AS(ts::sum(large.narrow(0, 1, 599)), ts::OutOfMemoryError);

@@ -13,7 +13,8 @@ namespace ts = tensorsmith;
 
 inline std::vector<ts::Device> devices() {
   std::vector<ts::Device> present;
-  for (const ts::DeviceType type : {ts::DeviceType::CPU, ts::DeviceType::MPS, ts::DeviceType::CUDA}) {
+  for (const ts::DeviceType type :
+       {ts::DeviceType::CPU, ts::DeviceType::MPS, ts::DeviceType::CUDA}) {
     if (ts::device_count(type) > 0) present.emplace_back(type);
   }
   return present;
@@ -27,7 +28,8 @@ inline Values values_of(const ts::Tensor& tensor) {
   return values;
 }
 
-inline ts::Tensor counting(const ts::Dims& shape, ts::Device device, ts::DType dtype = ts::DType::Float32) {
+inline ts::Tensor counting(const ts::Dims& shape, ts::Device device,
+                           ts::DType dtype = ts::DType::Float32) {
   return ts::arange(0, ts::Layout(shape).numel(), 1, dtype, device).view(shape);
 }
 

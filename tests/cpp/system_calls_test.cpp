@@ -18,7 +18,8 @@ ssize_t allowance(std::size_t size) {
   const unsigned call = ++calls;
   errno = size > INT32_MAX ? EINVAL : EINTR;
   if (size > INT32_MAX || (unreliable && call % 3 == 0)) return -1;
-  return static_cast<ssize_t>(unreliable ? std::min<std::size_t>(size, 1 + call * 7919 % 9999) : size);
+  return static_cast<ssize_t>(unreliable ? std::min<std::size_t>(size, 1 + call * 7919 % 9999)
+                                         : size);
 }
 
 }  // namespace
@@ -44,9 +45,11 @@ extern "C" ssize_t pwrite(int file, const void* bytes, size_t size, off_t offset
 TEST_CASE("short and interrupted calls lose nothing") {
   const Folder folder;
   ts::NamedTensors saved;
-  for (const int size : {1, 100, 3000, 3001, 1'000'000}) saved.emplace(std::to_string(size), counting({size}, "cpu"));
+  for (const int size : {1, 100, 3000, 3001, 1'000'000})
+    saved.emplace(std::to_string(size), counting({size}, "cpu"));
   ts::save_safetensors(saved, folder.path() / "model.safetensors");
-  for (const auto& [name, tensor] : ts::SafetensorsFile(folder.path()).load_all()) CHECK(ts::equal(tensor, saved.at(name)));
+  for (const auto& [name, tensor] : ts::SafetensorsFile(folder.path()).load_all())
+    CHECK(ts::equal(tensor, saved.at(name)));
   CHECK(calls > 1000);
 }
 
@@ -56,7 +59,8 @@ TEST_CASE("no one read asks for 2 GiB") {
   unreliable = false;
   calls = 0;
   const ts::Tensor untouched = ts::empty({3LL << 30}, ts::DType::UInt8);
-  ts::detail::FileSource::open(folder.path() / "file")->read(0, {static_cast<std::byte*>(ts::cpu_pointer(untouched)), 3ULL << 30});
+  ts::detail::FileSource::open(folder.path() / "file")
+      ->read(0, {static_cast<std::byte*>(ts::cpu_pointer(untouched)), 3ULL << 30});
   CHECK(calls == 3);
   unreliable = true;
 }

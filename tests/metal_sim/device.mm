@@ -37,8 +37,8 @@ void metal_sim::check_process() { require(!forked, "Metal was used in a forked c
 // Between two inaccessible pages. Metal's new buffers are zero, but a recycled one is not.
 - (instancetype)initWithLength:(NSUInteger)length {
   self = [super init];
-  void* mapped = mmap(nullptr, whole_pages(length) + 2 * kPage, PROT_NONE,
-                      MAP_PRIVATE | MAP_ANONYMOUS, -1, 0);
+  void* mapped =
+      mmap(nullptr, whole_pages(length) + 2 * kPage, PROT_NONE, MAP_PRIVATE | MAP_ANONYMOUS, -1, 0);
   require(mapped != MAP_FAILED, "the host has no memory for a buffer");
   bytes = static_cast<std::byte*>(mapped) + kPage;
   size = length;

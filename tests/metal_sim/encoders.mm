@@ -95,7 +95,10 @@ struct Argument {
 }
 - (void)setBuffer:(id<MTLBuffer>)buffer offset:(NSUInteger)offset atIndex:(NSUInteger)index {
   require(buffer != nil && offset < buffer.length, "setBuffer's offset lies outside the buffer");
-  [self bind:Argument{{bytes_of(buffer) + offset, buffer.length - offset}, buffer, {}} at:index];
+  [self bind:Argument {
+    {bytes_of(buffer) + offset, buffer.length - offset}, buffer, {}
+  }
+          at:index];
 }
 - (void)setBytes:(const void*)bytes length:(NSUInteger)length atIndex:(NSUInteger)index {
   require(length > 0 && length < 4096, "setBytes takes from 1 byte to less than 4 KB");
@@ -107,7 +110,8 @@ struct Argument {
   require(_pipeline != nil, "a dispatch has no pipeline");
   require(grid.height * grid.depth * group.height * group.depth == 1,
           "only one-dimensional grids are simulated");
-  require(grid.width > 0 && grid.width <= UINT32_MAX, "a grid is empty, or would be cut to 32 bits");
+  require(grid.width > 0 && grid.width <= UINT32_MAX,
+          "a grid is empty, or would be cut to 32 bits");
   require(group.width > 0 && group.width <= metal_sim::kLargestGroup,
           "a threadgroup exceeds maxTotalThreadsPerThreadgroup");
   [self encode:[arguments = _arguments, launcher = _pipeline->launcher, grid] {

@@ -40,7 +40,8 @@ void Gpu::finish(SimCommandBuffer* buffer) {
 }
 
 bool Gpu::finish_oldest(SimQueue* queue) {
-  SimCommandBuffer* buffer = oldest([&](SimCommandBuffer* b) { return queue == nil || b->queue == queue; });
+  SimCommandBuffer* buffer =
+      oldest([&](SimCommandBuffer* b) { return queue == nil || b->queue == queue; });
   if (buffer != nil) finish(buffer);
   return buffer != nil;
 }
@@ -72,8 +73,9 @@ void Gpu::serve() {
 void Gpu::run(SimCommandBuffer* buffer) {
   while (buffer->state == MTLCommandBufferStatusCommitted) {
     SimCommandBuffer* next = oldest([&](SimCommandBuffer* b) { return b->queue == buffer->queue; });
-    require(next->state.exchange(MTLCommandBufferStatusScheduled) == MTLCommandBufferStatusCommitted,
-            "command buffers wait for each other's events");
+    require(
+        next->state.exchange(MTLCommandBufferStatusScheduled) == MTLCommandBufferStatusCommitted,
+        "command buffers wait for each other's events");
     for (const Command& command : std::exchange(next->commands, {})) {
       if (!next->doomed) run_command(command);
     }

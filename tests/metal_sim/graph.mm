@@ -10,7 +10,8 @@ namespace {
 
 using Inputs = const std::vector<Values>&;
 
-NSArray<MPSGraphTensor*>* make_tensors(Node node, const std::vector<Shape>& shapes, MPSDataType type) {
+NSArray<MPSGraphTensor*>* make_tensors(Node node, const std::vector<Shape>& shapes,
+                                       MPSDataType type) {
   for (MPSGraphTensor* input : node.inputs) {
     require(input != nil, "a nil graph tensor is not simulated");
     require(input->type == type, "a graph operation has operands of different types");
@@ -29,7 +30,8 @@ NSArray<MPSGraphTensor*>* make_tensors(Node node, const std::vector<Shape>& shap
 }
 
 template <typename Compute>
-MPSGraphTensor* make_tensor(const std::vector<MPSGraphTensor*>& inputs, const Shape& shape, Compute compute) {
+MPSGraphTensor* make_tensor(const std::vector<MPSGraphTensor*>& inputs, const Shape& shape,
+                            Compute compute) {
   const auto single = [compute](Inputs in) { return std::vector<Values>{compute(in)}; };
   return make_tensors({inputs, single}, {shape}, inputs[0]->type)[0];
 }
@@ -59,8 +61,17 @@ LstmSizes check_lstm(const std::vector<MPSGraphTensor*>& in, MPSGraphLSTMDescrip
   const std::size_t hidden = in[1]->sizes.back();
   const Shape state{batch, hidden};
   const Shape states{steps, batch, hidden};
-  const std::vector<Shape> wanted{in[0]->sizes, {4 * hidden, hidden}, {4 * hidden, width}, {4 * hidden}, state, state,
-                                  {steps, batch, 4 * hidden}, states, states, state, state};
+  const std::vector<Shape> wanted{in[0]->sizes,
+                                  {4 * hidden, hidden},
+                                  {4 * hidden, width},
+                                  {4 * hidden},
+                                  state,
+                                  state,
+                                  {steps, batch, 4 * hidden},
+                                  states,
+                                  states,
+                                  state,
+                                  state};
   for (std::size_t i = 0; i < in.size(); ++i) {
     require(in[i] != nil && in[i]->sizes == wanted[i], "an LSTM's operand has the wrong shape");
   }
@@ -98,15 +109,20 @@ Shape metal_sim::checked_shape(MPSShape* shape) {
 @end
 
 @implementation MPSGraph
-- (MPSGraphTensor*)placeholderWithShape:(MPSShape*)shape dataType:(MPSDataType)type name:(NSString*)name {
+- (MPSGraphTensor*)placeholderWithShape:(MPSShape*)shape
+                               dataType:(MPSDataType)type
+                                   name:(NSString*)name {
   require(type == MPSDataTypeFloat32 || type == MPSDataTypeFloat16,
           "only float32 and float16 graphs are simulated; macOS 13 has no bfloat16");
   return make_tensors({}, {checked_shape(shape)}, type)[0];
 }
 
-- (MPSGraphTensor*)reshapeTensor:(MPSGraphTensor*)tensor withShape:(MPSShape*)shape name:(NSString*)name {
+- (MPSGraphTensor*)reshapeTensor:(MPSGraphTensor*)tensor
+                       withShape:(MPSShape*)shape
+                            name:(NSString*)name {
   const Shape sizes = checked_shape(shape);
-  require(element_count(sizes) == element_count(tensor->sizes), "a reshape changes the element count");
+  require(element_count(sizes) == element_count(tensor->sizes),
+          "a reshape changes the element count");
   return make_tensor({tensor}, sizes, [](Inputs in) { return in[0]; });
 }
 
@@ -114,7 +130,8 @@ Shape metal_sim::checked_shape(MPSShape* shape) {
                          dimension:(NSUInteger)first
                      withDimension:(NSUInteger)second
                               name:(NSString*)name {
-  require(tensor->sizes.size() == 3 && first == 1 && second == 2, "only axes 1 and 2 are simulated");
+  require(tensor->sizes.size() == 3 && first == 1 && second == 2,
+          "only axes 1 and 2 are simulated");
   const std::size_t rows = tensor->sizes[1];
   const std::size_t columns = tensor->sizes[2];
   return make_tensor({tensor}, {tensor->sizes[0], columns, rows}, [=](Inputs in) {
@@ -157,7 +174,9 @@ Shape metal_sim::checked_shape(MPSShape* shape) {
   });
 }
 
-- (MPSGraphTensor*)reductionSumWithTensor:(MPSGraphTensor*)tensor axis:(NSInteger)axis name:(NSString*)name {
+- (MPSGraphTensor*)reductionSumWithTensor:(MPSGraphTensor*)tensor
+                                     axis:(NSInteger)axis
+                                     name:(NSString*)name {
   return reduce(tensor, axis, std::plus());
 }
 
@@ -207,9 +226,10 @@ Shape metal_sim::checked_shape(MPSShape* shape) {
   const std::vector<MPSGraphTensor*> inputs{source, recurrent, weight,   bias,    state, cell,
                                             z,      cells,     ofStates, ofState, ofCell};
   const LstmSizes sizes = check_lstm(inputs, descriptor);
-  return make_tensors({inputs, [=](Inputs in) { return lstm_gradients(sizes, in); }},
-                      {source->sizes, recurrent->sizes, weight->sizes, bias->sizes, state->sizes, cell->sizes},
-                      source->type);
+  return make_tensors(
+      {inputs, [=](Inputs in) { return lstm_gradients(sizes, in); }},
+      {source->sizes, recurrent->sizes, weight->sizes, bias->sizes, state->sizes, cell->sizes},
+      source->type);
 }
 
 - (void)encodeToCommandBuffer:(MPSCommandBuffer*)buffer

@@ -12,7 +12,9 @@ using namespace metal_sim;
   Shape sizes;
   MPSDataType type;
 }
-- (instancetype)initWithMTLBuffer:(id<MTLBuffer>)bound shape:(MPSShape*)shape dataType:(MPSDataType)dataType {
+- (instancetype)initWithMTLBuffer:(id<MTLBuffer>)bound
+                            shape:(MPSShape*)shape
+                         dataType:(MPSDataType)dataType {
   self = [super init];
   buffer = static_cast<SimBuffer*>(bound);
   sizes = checked_shape(shape);
@@ -66,7 +68,8 @@ std::atomic<long> graphs_encoded = 0;
 
 template <typename Visit>
 void with_elements(MPSGraphTensorData* data, const Visit& visit) {
-  if (data->type == MPSDataTypeFloat16) return visit(reinterpret_cast<_Float16*>(data->buffer->bytes));
+  if (data->type == MPSDataTypeFloat16)
+    return visit(reinterpret_cast<_Float16*>(data->buffer->bytes));
   visit(reinterpret_cast<float*>(data->buffer->bytes));
 }
 
@@ -98,7 +101,8 @@ class Evaluation {
     MPSGraphTensorData* data = feeds_[placeholder];
     check_binding(placeholder, data);
     Values values;
-    with_elements(data, [&](auto* first) { values.assign(first, first + element_count(data->sizes)); });
+    with_elements(data,
+                  [&](auto* first) { values.assign(first, first + element_count(data->sizes)); });
     return {values};
   }
 

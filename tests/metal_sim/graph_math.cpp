@@ -6,14 +6,29 @@
 namespace metal_sim {
 namespace {
 
-enum Input : unsigned char { kSource, kRecurrent, kInputWeight, kBias, kState, kCell, kZ, kCells, kOfStates, kOfState, kOfCell };
+enum Input : unsigned char {
+  kSource,
+  kRecurrent,
+  kInputWeight,
+  kBias,
+  kState,
+  kCell,
+  kZ,
+  kCells,
+  kOfStates,
+  kOfState,
+  kOfCell
+};
 
 double logistic(double x) { return 1 / (1 + std::exp(-x)); }
 
 // Apple does not say what z holds. Here it is the gates before activation, unlike the product's.
 struct Gates {
   Gates(const double* z, std::size_t hidden)
-      : i(logistic(z[0])), f(logistic(z[hidden])), g(std::tanh(z[2 * hidden])), o(logistic(z[3 * hidden])) {}
+      : i(logistic(z[0])),
+        f(logistic(z[hidden])),
+        g(std::tanh(z[2 * hidden])),
+        o(logistic(z[3 * hidden])) {}
   double i, f, g, o;
 };
 
@@ -24,7 +39,8 @@ void add_product(double* out, Matrix a, Matrix b, std::size_t m, std::size_t k, 
     for (std::size_t term = 0; term < k; ++term) {
       const double factor = a.data[a.transposed ? term * m + row : row * k + term];
       for (std::size_t column = 0; column < n; ++column) {
-        out[row * n + column] += factor * b.data[b.transposed ? column * k + term : term * n + column];
+        out[row * n + column] +=
+            factor * b.data[b.transposed ? column * k + term : term * n + column];
       }
     }
   }
@@ -37,7 +53,8 @@ std::vector<Values> lstm(const LstmSizes& sizes, const std::vector<Values>& in) 
   Values cells(steps * state);
   Values z(4 * steps * state);
   for (std::size_t i = 0; i < z.size(); ++i) z[i] = in[kBias][i % (4 * hidden)];
-  add_product(z.data(), {in[kSource].data()}, {in[kInputWeight].data(), true}, steps * batch, width, 4 * hidden);
+  add_product(z.data(), {in[kSource].data()}, {in[kInputWeight].data(), true}, steps * batch, width,
+              4 * hidden);
   for (std::size_t t = 0; t < steps; ++t) {
     const double* h = t == 0 ? in[kState].data() : &states[(t - 1) * state];
     const double* c = t == 0 ? in[kCell].data() : &cells[(t - 1) * state];
@@ -54,7 +71,9 @@ std::vector<Values> lstm(const LstmSizes& sizes, const std::vector<Values>& in) 
 std::vector<Values> lstm_gradients(const LstmSizes& sizes, const std::vector<Values>& in) {
   const auto [steps, batch, width, hidden] = sizes;
   const std::size_t state = batch * hidden;
-  const auto z_index = [&, hidden = hidden](std::size_t j) { return 4 * (j - j % hidden) + j % hidden; };
+  const auto z_index = [&, hidden = hidden](std::size_t j) {
+    return 4 * (j - j % hidden) + j % hidden;
+  };
   std::vector<Values> of;
   of.reserve(kZ);
   for (int input = kSource; input <= kBias; ++input) of.emplace_back(in[input].size());
@@ -80,9 +99,12 @@ std::vector<Values> lstm_gradients(const LstmSizes& sizes, const std::vector<Val
     std::ranges::fill(of[kState], 0);
     const std::size_t source = t * batch * width;
     add_product(of[kState].data(), {dz.data()}, {in[kRecurrent].data()}, batch, 4 * hidden, hidden);
-    add_product(&of[kSource][source], {dz.data()}, {in[kInputWeight].data()}, batch, 4 * hidden, width);
-    add_product(of[kRecurrent].data(), {dz.data(), true}, {previous.data()}, 4 * hidden, batch, hidden);
-    add_product(of[kInputWeight].data(), {dz.data(), true}, {&in[kSource][source]}, 4 * hidden, batch, width);
+    add_product(&of[kSource][source], {dz.data()}, {in[kInputWeight].data()}, batch, 4 * hidden,
+                width);
+    add_product(of[kRecurrent].data(), {dz.data(), true}, {previous.data()}, 4 * hidden, batch,
+                hidden);
+    add_product(of[kInputWeight].data(), {dz.data(), true}, {&in[kSource][source]}, 4 * hidden,
+                batch, width);
     for (std::size_t i = 0; i < dz.size(); ++i) of[kBias][i % (4 * hidden)] += dz[i];
   }
   return of;

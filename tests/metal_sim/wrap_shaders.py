@@ -33,7 +33,8 @@ def launcher(kernel, parameters):
     names = ", ".join(f"a{i}" if a else "id" for i, a in enumerate(arguments))
     # Backwards, since Metal promises no order.
     loop = f"for (uint id = threads; id-- > 0;) {kernel}({names});"
-    return f'{{"{kernel}", [](const metal_sim::Bindings& bindings, uint threads) {{{bindings}{loop}}}}}'
+    head = "[](const metal_sim::Bindings& bindings, uint threads)"
+    return f'{{"{kernel}", {head} {{{bindings}{loop}}}}}'
 
 
 def wrap(source):

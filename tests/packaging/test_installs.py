@@ -12,7 +12,10 @@ import pytest
 
 ROOT = Path(__file__).parents[2]
 PYTHONS = os.environ.get("TENSORSMITH_PYTHONS", sys.executable).split()
-PUBLISHED = Path(os.environ.get("TENSORSMITH_CHECKPOINTS", ROOT.parent / "shared" / "checkpoints"), "burn-mnist-mps.pt")
+PUBLISHED = Path(
+    os.environ.get("TENSORSMITH_CHECKPOINTS", ROOT.parent / "shared" / "checkpoints"),
+    "burn-mnist-mps.pt",
+)
 CHECK = """
 import importlib.util, sys, tensorsmith as ts
 assert importlib.util.find_spec("torch") is None
@@ -36,11 +39,24 @@ def test_installs_and_loads_without_torch(python, form, tmp_path, monkeypatch):
         run(scripts / "pip", "wheel", "--no-deps", "--wheel-dir=dist", ROOT)
     elif form == "sdist":
         run(sys.executable, "-m", "build", "--sdist", "--outdir=dist", ROOT)
-    run(scripts / "pip", "install", f"git+{ROOT.as_uri()}" if form == "git" else next(tmp_path.glob("dist/*")))
+    run(
+        scripts / "pip",
+        "install",
+        f"git+{ROOT.as_uri()}" if form == "git" else next(tmp_path.glob("dist/*")),
+    )
 
-    checkpoint, count = (PUBLISHED, 20) if PUBLISHED.exists() else (ROOT / "examples" / "tagged_cuda.pt", 4)
+    checkpoint, count = (
+        (PUBLISHED, 20) if PUBLISHED.exists() else (ROOT / "examples" / "tagged_cuda.pt", 4)
+    )
     assert run(scripts / "python", "-c", CHECK, checkpoint) == str(count)
-    run("cmake", "-S", ROOT / "examples" / "cpp", "-B", "example", f"-Dtensorsmith_DIR={run(scripts / 'tensorsmith', '--cmake-dir')}")
+    run(
+        "cmake",
+        "-S",
+        ROOT / "examples" / "cpp",
+        "-B",
+        "example",
+        f"-Dtensorsmith_DIR={run(scripts / 'tensorsmith', '--cmake-dir')}",
+    )
     run("cmake", "--build", "example")
     weights = ROOT / "tests" / "fixtures" / "0.1" / "whole.safetensors"
     assert run("example/zero_slice", weights, "weight", "out.safetensors") == "the sum is now 10"

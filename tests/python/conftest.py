@@ -5,10 +5,9 @@ from pathlib import Path
 
 import hypothesis
 import pytest
+import tensorsmith as ts
 import torch
 from support import DEVICES, ROOT
-
-import tensorsmith as ts
 
 torch.backends.cudnn.allow_tf32 = False  # References must be in full float32.
 hypothesis.settings.register_profile("seeded", derandomize=True, deadline=None, database=None)

@@ -15,18 +15,27 @@ import warnings
 import zipfile
 from pathlib import Path
 
+import tensorsmith as ts
 import torch
 from support import records_of, saved_by_torch, saved_by_us, zipped
 from test_containers import tar_checkpoint
 from test_opaque import zoo
 from test_round_trips import STANDARD_VALUES, special_tensors
 
-import tensorsmith as ts
-
 warnings.simplefilter("ignore")
 BASE = torch.arange(12.0)
-STATE = {"a": BASE.view(3, 4).t(), "b": torch.nn.Parameter(BASE[2:]), "c": torch.ones(2, dtype=torch.cfloat).conj()}
-RICH = [STATE, torch.nn.Linear(2, 2).state_dict(), [tensor for tensor, _ in special_tensors().values()], zoo(), torch.device("cpu")]
+STATE = {
+    "a": BASE.view(3, 4).t(),
+    "b": torch.nn.Parameter(BASE[2:]),
+    "c": torch.ones(2, dtype=torch.cfloat).conj(),
+}
+RICH = [
+    STATE,
+    torch.nn.Linear(2, 2).state_dict(),
+    [tensor for tensor, _ in special_tensors().values()],
+    zoo(),
+    torch.device("cpu"),
+]
 RECORDS = records_of(saved_by_torch(RICH))
 FOLDER = tempfile.TemporaryDirectory()
 ts.save({"a": ts.ones(2), "b": ts.ones(2)}, Path(FOLDER.name, "m.safetensors"), max_shard_size=1)
@@ -53,7 +62,10 @@ def attempt(data):
         INDEX.write_bytes(content)
     elif kind == PICKLE:
         content = zipped(RECORDS | {"data.pkl": content})
-    with contextlib.suppress(ts.CheckpointError), ts.open(INDEX if kind == SHARD_INDEX else io.BytesIO(content)) as lazy:
+    with (
+        contextlib.suppress(ts.CheckpointError),
+        ts.open(INDEX if kind == SHARD_INDEX else io.BytesIO(content)) as lazy,
+    ):
         lazy.load()
     try:
         ts.load(INDEX if kind == SHARD_INDEX else io.BytesIO(content), "cpu")
@@ -63,7 +75,9 @@ def attempt(data):
 
 
 def peak_mebibytes():
-    return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss >> (20 if sys.platform == "darwin" else 10)
+    return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss >> (
+        20 if sys.platform == "darwin" else 10
+    )
 
 
 def mutate(rounds):
@@ -76,7 +90,9 @@ def mutate(rounds):
         used = [at for at in range(1, len(data)) if any(data[max(1, at - 4) : at + 1])]
         for _ in range(generator.choice([1, 1, 2, 5])):
             at, other = generator.choice(used), generator.choice(used)
-            replacement = generator.choice([generator.randbytes(1), b"\xff" * 4, b"\0", b"", data[other : other + 8]])
+            replacement = generator.choice(
+                [generator.randbytes(1), b"\xff" * 4, b"\0", b"", data[other : other + 8]]
+            )
             data[at : at + generator.choice([1, len(replacement)])] = replacement
         outcomes[attempt(bytes(data))] += 1
     assert peak_mebibytes() - before < 500
@@ -93,9 +109,14 @@ if __name__ == "__main__":
         attempt(seed)
     for name, module in list(sys.modules.items()):
         if name.startswith("tensorsmith._io."):
-            for owner in (module, *(value for value in vars(module).values() if isinstance(value, type))):
+            for owner in (
+                module,
+                *(value for value in vars(module).values() if isinstance(value, type)),
+            ):
                 for function in list(vars(owner).values()):
-                    if getattr(function, "__module__", None) == name and hasattr(function, "__code__"):
+                    if getattr(function, "__module__", None) == name and hasattr(
+                        function, "__code__"
+                    ):
                         atheris.instrument_func(function)
     atheris.Setup([*sys.argv, "-timeout=2", f"-rss_limit_mb={peak_mebibytes() + 500}"], attempt)
     atheris.Fuzz()

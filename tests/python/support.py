@@ -7,9 +7,8 @@ import textwrap
 import zipfile
 from pathlib import Path
 
-import torch
-
 import tensorsmith as ts
+import torch
 
 ROOT = Path(__file__).parents[2]
 DEVICES = ["cpu", *(name for name in ("mps", "cuda") if getattr(ts, name).is_available())]
@@ -106,6 +105,8 @@ def tagged(obj, tag):
 
 def run_python(code, *args, status=0, **options):
     command = [sys.executable, "-c", textwrap.dedent(code), *map(str, args)]
-    done = subprocess.run(command, capture_output=True, text=True, timeout=600, check=False, **options)
+    done = subprocess.run(
+        command, capture_output=True, text=True, timeout=600, check=False, **options
+    )
     assert done.returncode == status, done.stdout + done.stderr
     return done.stdout

@@ -5,20 +5,23 @@ import itertools
 import random
 
 import pytest
+import tensorsmith as ts
 import torch
 from support import assert_close, our_dtype, ours, theirs
 from views import random_views
-
-import tensorsmith as ts
 
 
 def test_gradients_through_random_views(device):
     generator = random.Random(0)
     for _ in range(200):
-        base = torch.randn([generator.randrange(1, 5) for _ in range(generator.randrange(4))], requires_grad=True)
+        base = torch.randn(
+            [generator.randrange(1, 5) for _ in range(generator.randrange(4))], requires_grad=True
+        )
         held = ours(base.detach(), device).requires_grad_()
         for view in random_views(generator, base, held):
-            (view.flatten().expand(2, -1).clone().reshape(-1).exp().sum() + (view * view).sum()).backward()
+            (
+                view.flatten().expand(2, -1).clone().reshape(-1).exp().sum() + (view * view).sum()
+            ).backward()
         assert_close(held.grad, base.grad)
 
 
@@ -71,7 +74,10 @@ def update_a_leaf_too_early(x):
         (lambda x: x[:2].zero_(), "leaf"),
         (lambda x: x.exp().add_(1), "would make a gradient wrong"),
         (lambda x: ((y := x + 1), y[:2].mul_(2))[0], "would make a gradient wrong"),
-        (lambda x: ((y := ts.zeros(8, device=x.device)), y[:4].copy_(x))[0], "would make a gradient wrong"),
+        (
+            lambda x: ((y := ts.zeros(8, device=x.device)), y[:4].copy_(x))[0],
+            "would make a gradient wrong",
+        ),
         (lambda x: ts.add(x, 1, out=ts.empty(4, device=x.device)), "out= records no gradient"),
         (lambda x: x.as_strided((2,), (1,)), "as_strided has no gradient"),
         (lambda x: x.detach() * 2, "nothing that requires a gradient"),
@@ -110,27 +116,46 @@ def test_a_long_graph_neither_overflows_nor_leaks(backward):
     assert ts.cpu.memory_allocated() == before
 
 
-@pytest.mark.parametrize(("layers", "both", "batch_first", "bias"), list(itertools.product([1, 3], *[[False, True]] * 3)))
+@pytest.mark.parametrize(
+    ("layers", "both", "batch_first", "bias"), list(itertools.product([1, 3], *[[False, True]] * 3))
+)
 def test_lstm_outputs_and_every_gradient(layers, both, batch_first, bias, device):
-    options = {"num_layers": layers, "bidirectional": both, "batch_first": batch_first, "bias": bias}
+    options = {
+        "num_layers": layers,
+        "bidirectional": both,
+        "batch_first": batch_first,
+        "bias": bias,
+    }
     reference, model = torch.nn.LSTM(3, 5, **options), ts.nn.LSTM(3, 5, **options).to(device)
     model.load_state_dict(reference.state_dict())
     count = layers * (1 + both)
     batch = 4 if batch_first else 6
-    for shapes in ([(4, 6, 3), (count, batch, 5), (count, batch, 5)], [(1, 3), (count, 5), (count, 5)], [(2, 2, 3)]):
-        inputs = [torch.randn(shape[::-1]).permute(*reversed(range(len(shape)))).requires_grad_() for shape in shapes]
+    for shapes in (
+        [(4, 6, 3), (count, batch, 5), (count, batch, 5)],
+        [(1, 3), (count, 5), (count, 5)],
+        [(2, 2, 3)],
+    ):
+        inputs = [
+            torch.randn(shape[::-1]).permute(*reversed(range(len(shape)))).requires_grad_()
+            for shape in shapes
+        ]
         held = [ours(tensor.detach(), device).requires_grad_() for tensor in inputs]
         results = []
         for module, (x, *hx) in ((model, held), (reference, inputs)):
             module.zero_grad()
             output, (h_n, c_n) = module(x, tuple(hx) or None)
             ((output * output).sum() + h_n.exp().sum() + (c_n**3).sum()).backward()
-            results.append([output, h_n, c_n, *(leaf.grad for leaf in (x, *hx, *module.parameters()))])
+            results.append(
+                [output, h_n, c_n, *(leaf.grad for leaf in (x, *hx, *module.parameters()))]
+            )
         for got, wanted in zip(*results, strict=True):
             assert_close(got, wanted, rtol=1e-4, atol=1e-5)
 
 
-@pytest.mark.parametrize(("dtype", "batch"), [(torch.float16, 2), (torch.bfloat16, 2), (torch.float32, 0), (torch.float32, 16400)])
+@pytest.mark.parametrize(
+    ("dtype", "batch"),
+    [(torch.float16, 2), (torch.bfloat16, 2), (torch.float32, 0), (torch.float32, 16400)],
+)
 def test_lstm_in_16_bits_with_no_rows_and_with_too_many_for_mpsgraph(dtype, batch, device):
     model, reference = ts.nn.LSTM(3, 2, device=device, dtype=our_dtype(dtype)), torch.nn.LSTM(3, 2)
     reference.load_state_dict({name: theirs(value) for name, value in model.state_dict().items()})
@@ -139,4 +164,6 @@ def test_lstm_in_16_bits_with_no_rows_and_with_too_many_for_mpsgraph(dtype, batc
     for output in (got, wanted):
         output.sum().backward()
     assert_close(got, wanted.to(dtype))
-    assert_close(model.weight_hh_l0.grad, reference.weight_hh_l0.grad.to(dtype), rtol=2e-2, atol=1e-2)
+    assert_close(
+        model.weight_hh_l0.grad, reference.weight_hh_l0.grad.to(dtype), rtol=2e-2, atol=1e-2
+    )

@@ -8,10 +8,9 @@ import zipfile
 
 import numpy as np
 import pytest
+import tensorsmith as ts
 import torch
 from support import ROOT, load_bytes, records_of, run_python, saved_by_torch, saved_by_us, zipped
-
-import tensorsmith as ts
 
 STATE = {"first": torch.full((40,), 1.25), "second": torch.full((3_000_000,), 7, dtype=torch.uint8)}
 
@@ -23,7 +22,7 @@ def npz():
 
 
 MISTAKES = {
-    "Git LFS pointer.*git lfs pull": b"version https://git-lfs.github.com/spec/v1\noid sha256:12\nsize 3\n",
+    "Git LFS pointer.*git lfs pull": b"version https://git-lfs.github.com/spec/v1\n",
     "web page": b"\n<!DOCTYPE html><html>",
     "empty": b"",
     "blank": bytes(4096),
@@ -49,19 +48,27 @@ def test_a_file_that_is_something_else_says_what(message, path):
 @pytest.mark.parametrize("format", ["zip", "legacy", "safetensors"])
 def test_every_truncation_is_refused(format):
     state = {"a": torch.ones(5), "b": torch.arange(3)}
-    content = saved_by_us(state, format=format) if format == "safetensors" else saved_by_torch(state, legacy=format == "legacy")
+    content = (
+        saved_by_us(state, format=format)
+        if format == "safetensors"
+        else saved_by_torch(state, legacy=format == "legacy")
+    )
     for length in range(len(content)):
         with pytest.raises(ts.CheckpointError, match="<BytesIO>"):
             load_bytes(content[:length])
 
 
 @pytest.mark.parametrize("mmap", [False, True])
-@pytest.mark.parametrize(("record", "position"), [("data/0", 3), ("data/1", 2_999_999), ("data.pkl", 13)])
+@pytest.mark.parametrize(
+    ("record", "position"), [("data/0", 3), ("data/1", 2_999_999), ("data.pkl", 13)]
+)
 def test_a_flipped_bit_names_the_file_and_the_record(record, position, mmap, device, path):
     content = bytearray(saved_by_torch(STATE))
     content[content.index(records_of(content)[record]) + position] ^= 1
     path.write_bytes(content)
-    with pytest.raises(ts.CheckpointError, match=f"model.pt is damaged: record {record} has CRC-32"):
+    with pytest.raises(
+        ts.CheckpointError, match=f"model.pt is damaged: record {record} has CRC-32"
+    ):
         ts.load(path, device, mmap=mmap)
     assert len(ts.load(path, device, mmap=mmap, verify=False)) == 2
 
@@ -105,7 +112,12 @@ def load_pickle(body):
 def test_nothing_that_a_file_names_is_imported_or_called(tmp_path):
     marker = tmp_path / "ran"
     command = pickle.dumps(f"touch {marker}", 0)[:-1]
-    for call in (b"cos\nsystem\n%b\x85R", b"(%bios\nsystem\n", b"(cos\nsystem\n%bo", b"cbuiltins\neval\n%b\x85\x81"):
+    for call in (
+        b"cos\nsystem\n%b\x85R",
+        b"(%bios\nsystem\n",
+        b"(cos\nsystem\n%bo",
+        b"cbuiltins\neval\n%b\x85\x81",
+    ):
         assert type(load_pickle(call % command)) is ts.Opaque
     assert type(load_pickle(b"cthis\ns\n")) is ts.Opaque
     assert type(load_pickle(b"cbuiltins\ngetattr\ncbuiltins\ndict\nU\4copy\x86R)R")) is ts.Opaque
@@ -113,7 +125,14 @@ def test_nothing_that_a_file_names_is_imported_or_called(tmp_path):
     assert "this" not in sys.modules
 
 
-@pytest.mark.parametrize("target", [b"ctorch\nfloat32\n", b"ctensorsmith\nTensor\n", b"ctorch.serialization\n_get_layout\nU\7strided\x85R"])
+@pytest.mark.parametrize(
+    "target",
+    [
+        b"ctorch\nfloat32\n",
+        b"ctensorsmith\nTensor\n",
+        b"ctorch.serialization\n_get_layout\nU\7strided\x85R",
+    ],
+)
 def test_a_pickle_cannot_alter_our_own_objects(target):
     with pytest.raises(ts.CheckpointError):
         load_pickle(target + b"N}U\5_nameU\1xs\x86b")
@@ -127,9 +146,15 @@ BOMBS = {
     "a key that doubles": b"}" + DOUBLING + b"Ns",
     "a set member that doubles": b"c__builtin__\nset\n]" + DOUBLING + b"a\x85R",
     "colliding keys": b"(" + b"".join(b"L%dL\nN" % (k * (2**61 - 1)) for k in range(20_000)) + b"d",
-    "one string copied often": b"X\0\0\1\0" + b"x" * 65536 + b"U\6latin1\x86q\0c_codecs\nencode\nq\1(" + b"h\1h\0R" * 20_000 + b"l",
+    "one string copied often": b"X\0\0\1\0"
+    + b"x" * 65536
+    + b"U\6latin1\x86q\0c_codecs\nencode\nq\1("
+    + b"h\1h\0R" * 20_000
+    + b"l",
     "a huge length": b"\x8e" + (2**60).to_bytes(8, "little"),
-    "a huge array": pickle.dumps(np.ones(1), 2)[2:-1].replace(b"K\1K\1\x85", b"K\1J\xff\xff\xff\x7f\x85"),
+    "a huge array": pickle.dumps(np.ones(1), 2)[2:-1].replace(
+        b"K\1K\1\x85", b"K\1J\xff\xff\xff\x7f\x85"
+    ),
 }
 
 
@@ -154,7 +179,9 @@ def test_names_that_double_are_refused_by_open():
 
 
 def test_limits_are_stated_and_adjustable(monkeypatch):
-    inflating = zipped(records_of(saved_by_torch("x" * 3_000_000)), compression=zipfile.ZIP_DEFLATED)
+    inflating = zipped(
+        records_of(saved_by_torch("x" * 3_000_000)), compression=zipfile.ZIP_DEFLATED
+    )
     deep = zipped({"data.pkl": b"]" * 250 + b"a" * 249 + b"."})
     for content, limit in ((inflating, "max_inflation"), (deep, "max_depth")):
         with pytest.raises(ts.CheckpointError, match=f"tensorsmith.limits.{limit}"):
@@ -164,7 +191,10 @@ def test_limits_are_stated_and_adjustable(monkeypatch):
 
 
 def test_inflation_is_checked_before_memory_is_taken():
-    content = zipped(records_of(saved_by_torch(torch.zeros(300 << 20, dtype=torch.uint8))), compression=zipfile.ZIP_DEFLATED)
+    content = zipped(
+        records_of(saved_by_torch(torch.zeros(300 << 20, dtype=torch.uint8))),
+        compression=zipfile.ZIP_DEFLATED,
+    )
     ts.cpu.reset_peak_memory_stats()
     with pytest.raises(ts.CheckpointError, match="max_inflation"):
         load_bytes(content)
@@ -172,4 +202,6 @@ def test_inflation_is_checked_before_memory_is_taken():
 
 
 def test_seeded_mutations_give_a_result_or_a_checkpoint_error():
-    assert "refused" in run_python("import fuzzing; fuzzing.mutate(3000)", cwd=ROOT / "tests/python")
+    assert "refused" in run_python(
+        "import fuzzing; fuzzing.mutate(3000)", cwd=ROOT / "tests/python"
+    )

@@ -5,15 +5,17 @@ import sys
 
 import pytest
 import safetensors.torch
+import tensorsmith as ts
 import torch
 from support import DEVICES, assert_same, tagged
+from tensorsmith._cli import main
 from test_opaque import Config
 
-import tensorsmith as ts
-from tensorsmith._cli import main
-
 WEIGHT = torch.arange(6.0).view(2, 3)
-STATE = {"model": {"fc.weight": WEIGHT, "fc.row": WEIGHT[1], "steps": torch.tensor(2**60)}, "config": Config("net")}
+STATE = {
+    "model": {"fc.weight": WEIGHT, "fc.row": WEIGHT[1], "steps": torch.tensor(2**60)},
+    "config": Config("net"),
+}
 
 
 @pytest.fixture
@@ -39,8 +41,13 @@ def test_inspect_shows_a_tree_and_json(command, path):
         "  test_opaque.Config",
     ]
     assert json.loads(command("inspect", "--json", path))["tensors"][1] == {
-        "name": "model.fc.row", "shape": [3], "dtype": "float32", "bytes": 12, "device": "cuda:3", "shares_storage_with": "model.fc.weight",
-    }  # fmt: skip
+        "name": "model.fc.row",
+        "shape": [3],
+        "dtype": "float32",
+        "bytes": 12,
+        "device": "cuda:3",
+        "shares_storage_with": "model.fc.weight",
+    }
 
 
 def test_names_cannot_put_control_characters_on_the_terminal(command, tmp_path):
@@ -48,7 +55,9 @@ def test_names_cannot_put_control_characters_on_the_terminal(command, tmp_path):
     first, second = tmp_path / "first.safetensors", tmp_path / "second.pt"
     ts.save({name: ts.zeros(1)}, first, metadata={name: name})
     ts.save([ts.Opaque(name, name), ts.ones(1)], second)
-    output = command("inspect", first) + command("inspect", second) + command("inspect", "--json", first)
+    output = (
+        command("inspect", first) + command("inspect", second) + command("inspect", "--json", first)
+    )
     output += command("verify", first, status=1) + command("diff", first, second, status=1)
     first.write_bytes(first.read_bytes()[:-1])
     output += command("inspect", first, status=2)
@@ -69,7 +78,9 @@ def test_convert_between_formats(command, path, tmp_path):
     path.write_bytes(tagged(STATE, "cuda:3"))
     flat = tmp_path / "out" / "model.safetensors"
     flat.parent.mkdir()
-    command("convert", path, flat, "--dtype=bfloat16", "--select=model.fc.*", "--strip-prefix=model.")
+    command(
+        "convert", path, flat, "--dtype=bfloat16", "--select=model.fc.*", "--strip-prefix=model."
+    )
     converted = safetensors.torch.load_file(flat)
     assert converted.keys() == {"fc.weight", "fc.row"}
     assert_same(converted["fc.row"], WEIGHT[1].bfloat16())
@@ -84,8 +95,27 @@ def test_convert_between_formats(command, path, tmp_path):
 def test_diff_reports_each_kind_of_difference(command, tmp_path):
     first, second = tmp_path / "a.pt", tmp_path / "b.pt"
     nan = torch.tensor([float("nan")])
-    torch.save({"gone": WEIGHT, "shape": WEIGHT, "value": WEIGHT, "big": torch.tensor(2**60), "nan": nan, "same": nan}, first)
-    torch.save({"shape": WEIGHT.T, "value": WEIGHT.half() + 0.25, "big": torch.tensor(2**60 + 1), "nan": torch.ones(1), "same": nan}, second)
+    torch.save(
+        {
+            "gone": WEIGHT,
+            "shape": WEIGHT,
+            "value": WEIGHT,
+            "big": torch.tensor(2**60),
+            "nan": nan,
+            "same": nan,
+        },
+        first,
+    )
+    torch.save(
+        {
+            "shape": WEIGHT.T,
+            "value": WEIGHT.half() + 0.25,
+            "big": torch.tensor(2**60 + 1),
+            "nan": torch.ones(1),
+            "same": nan,
+        },
+        second,
+    )
     assert command("diff", first, second, status=1).splitlines() == [
         f"gone: only in {first}",
         "shape: shape [2, 3] against [3, 2]",
@@ -109,7 +139,12 @@ def test_a_closed_pipe_is_not_an_error_message(path):
     ts.save([ts.ones(1)] * 9, path)
     read_end, write_end = os.pipe()
     os.close(read_end)
-    done = subprocess.run([sys.executable, "-m", "tensorsmith", "inspect", path], stdout=write_end, stderr=subprocess.PIPE, check=False)
+    done = subprocess.run(
+        [sys.executable, "-m", "tensorsmith", "inspect", path],
+        stdout=write_end,
+        stderr=subprocess.PIPE,
+        check=False,
+    )
     assert (done.returncode, done.stderr) == (141, b"")
 
 

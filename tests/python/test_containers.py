@@ -13,10 +13,17 @@ import zipfile
 import fsspec
 import numpy as np
 import pytest
-import torch
-from support import assert_same, load_bytes, random_bits, records_of, saved_by_torch, saved_by_us, zipped
-
 import tensorsmith as ts
+import torch
+from support import (
+    assert_same,
+    load_bytes,
+    random_bits,
+    records_of,
+    saved_by_torch,
+    saved_by_us,
+    zipped,
+)
 
 STATE = {
     "weight": torch.randn(300, 2000).t(),
@@ -35,7 +42,10 @@ def assert_is_the_state(loaded):
 
 def with_finder_files():
     records = {f"model/{name}": content for name, content in records_of(CONTENT).items()}
-    clutter = {f"__MACOSX/{name}": b"\0" for name in records} | {"model/": b"", "model/.DS_Store": b"x"}
+    clutter = {f"__MACOSX/{name}": b"\0" for name in records} | {
+        "model/": b"",
+        "model/.DS_Store": b"x",
+    }
     return zipped(clutter | records, "", zipfile.ZIP_DEFLATED)
 
 
@@ -50,7 +60,9 @@ def without_crcs():
 def big_endian():
     records = records_of(CONTENT) | {"byteorder": b"big"}
     for key, width in enumerate((4, 2, 4)):
-        records[f"data/{key}"] = np.frombuffer(records[f"data/{key}"], f"u{width}").byteswap().tobytes()
+        records[f"data/{key}"] = (
+            np.frombuffer(records[f"data/{key}"], f"u{width}").byteswap().tobytes()
+        )
     return zipped(records)
 
 
@@ -100,7 +112,9 @@ def test_an_unzipped_folder(inside, tmp_path):
 
 @pytest.mark.parametrize("legacy", [False, True])
 def test_checkpoints_in_a_row_load_from_the_streams_position(legacy, path):
-    path.write_bytes(b"header" + b"".join(saved_by_torch(torch.full((3,), n), legacy=legacy) for n in range(3)))
+    path.write_bytes(
+        b"header" + b"".join(saved_by_torch(torch.full((3,), n), legacy=legacy) for n in range(3))
+    )
     for stream in (path.open("rb"), io.BytesIO(path.read_bytes()), CountingFile(path.read_bytes())):
         stream.read(6)
         assert [ts.load(stream).tolist() for _ in range(3)] == [[0] * 3, [1] * 3, [2] * 3]
@@ -135,7 +149,8 @@ class CountingFile:
 def test_file_objects_that_read_little_or_wrap_others(path):
     assert_is_the_state(ts.load(CountingFile(CONTENT, longest=1000)))
     path.write_bytes(gzip.compress(CONTENT))
-    assert_is_the_state(ts.load(gzip.open(path)))
+    with gzip.open(path) as file:
+        assert_is_the_state(ts.load(file))
     with fsspec.open("memory://model.pt", "wb") as file:
         ts.save(STATE, file)
     with fsspec.open("memory://model.pt") as file:
@@ -145,7 +160,11 @@ def test_file_objects_that_read_little_or_wrap_others(path):
 @pytest.mark.parametrize("format", ["zip", "legacy", "safetensors"])
 def test_a_file_object_gets_few_large_reads(format):
     state = {str(i): torch.full((10_000,), i) for i in range(500)}
-    content = saved_by_us(state, format=format) if format == "safetensors" else saved_by_torch(state, legacy=format == "legacy")
+    content = (
+        saved_by_us(state, format=format)
+        if format == "safetensors"
+        else saved_by_torch(state, legacy=format == "legacy")
+    )
     file = CountingFile(content)
     assert ts.load(file)["499"][-1].item() == 499
     assert len(file.reads) < 20
@@ -182,10 +201,14 @@ def tar_checkpoint():
     members = {
         "sys_info": pickled({}),
         "pickle": root.getvalue(),
-        "tensors": pickled(2, (20, 10, torch.FloatStorage)) + struct.pack("<i4x5q", 2, 2, 3, 1, 2, 0)
-        + pickled((21, 11, torch.FloatStorage)) + struct.pack("<i4x3q", 1, 2, 1, 1),
-        "storages": pickled(1, (10, "cpu", torch.FloatStorage)) + struct.pack("<q6f", 6, *range(6)) + pickled([(11, 10, 2, 4)]),
-    }  # fmt: skip
+        "tensors": pickled(2, (20, 10, torch.FloatStorage))
+        + struct.pack("<i4x5q", 2, 2, 3, 1, 2, 0)
+        + pickled((21, 11, torch.FloatStorage))
+        + struct.pack("<i4x3q", 1, 2, 1, 1),
+        "storages": pickled(1, (10, "cpu", torch.FloatStorage))
+        + struct.pack("<q6f", 6, *range(6))
+        + pickled([(11, 10, 2, 4)]),
+    }
     stream = io.BytesIO()
     with tarfile.open(fileobj=stream, mode="w", format=tarfile.PAX_FORMAT) as tar:
         for name, content in members.items():
@@ -198,7 +221,10 @@ def tar_checkpoint():
 def test_the_tar_format_by_path_and_as_bytes(device, path):
     path.write_bytes(tar_checkpoint())
     for loaded in (ts.load(path, device), load_bytes(path.read_bytes(), device)):
-        assert {name: value.tolist() for name, value in loaded.items()} == {"whole": [[0, 2, 4], [1, 3, 5]], "part": [3, 4]}
+        assert {name: value.tolist() for name, value in loaded.items()} == {
+            "whole": [[0, 2, 4], [1, 3, 5]],
+            "part": [3, 4],
+        }
     assert torch.load(path, weights_only=False)["whole"].tolist() == [[0, 2, 4], [1, 3, 5]]
 
 
@@ -206,8 +232,9 @@ def test_python_2_strings_keep_their_bytes():
     data = np.array([1.5, -2.25], "<f4").tobytes()
     array = (
         b"cnumpy.core.multiarray\n_reconstruct\ncnumpy\nndarray\nK\0\x85U\1b\x87R(K\1K\2\x85"
-        b"cnumpy\ndtype\nU\2f4K\0K\1\x87R(K\3U\1<NNNJ\xff\xff\xff\xffJ\xff\xff\xff\xffK\0tb\x89U\x08" + data + b"tb"
-    )  # fmt: skip
+        b"cnumpy\ndtype\nU\2f4K\0K\1\x87R(K\3U\1<NNN"
+        b"J\xff\xff\xff\xffJ\xff\xff\xff\xffK\0tb\x89U\x08" + data + b"tb"
+    )
     loaded = load_bytes(zipped({"data.pkl": b"\x80\2(" + array + b"U\2\xc3\xa9U\1\xffS'a\\n'\nl."}))
     assert (loaded[0].tolist(), *loaded[1:]) == ([1.5, -2.25], "é", b"\xff", "a\n")
 
@@ -221,10 +248,12 @@ def test_a_tensor_from_a_device_with_no_storages():
             return self.reduced
 
     utils = torch._utils
-    content = saved_by_torch([
-        Remote(utils._rebuild_device_tensor_from_cpu_tensor, torch.arange(3.0)),
-        Remote(utils._rebuild_device_tensor_from_numpy, np.arange(3, dtype="f4")),
-    ])  # fmt: skip
+    content = saved_by_torch(
+        [
+            Remote(utils._rebuild_device_tensor_from_cpu_tensor, torch.arange(3.0)),
+            Remote(utils._rebuild_device_tensor_from_numpy, np.arange(3, dtype="f4")),
+        ]
+    )
     for tensor in load_bytes(content, "cpu"):
         assert_same(tensor, torch.arange(3.0).bfloat16())
     with pytest.raises(ts.DeviceUnavailableError, match="xla:0"):

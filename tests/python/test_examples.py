@@ -9,7 +9,6 @@ import sys
 import pytest
 import torch
 from support import ROOT, run_python
-
 from tensorsmith._cli import main
 
 PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]
@@ -21,10 +20,16 @@ def blocks(page, language):
 
 def commands(page):
     lines = "".join(blocks(page, "sh")).splitlines()
-    return [shlex.split(line, comments=True)[1:] for line in lines if line.startswith("tensorsmith ")]
+    return [
+        shlex.split(line, comments=True)[1:] for line in lines if line.startswith("tensorsmith ")
+    ]
 
 
-@pytest.mark.parametrize("page", [page for page in PAGES if blocks(page, "python") or commands(page)], ids=lambda page: page.name)
+@pytest.mark.parametrize(
+    "page",
+    [page for page in PAGES if blocks(page, "python") or commands(page)],
+    ids=lambda page: page.name,
+)
 def test_a_pages_examples_run_in_order(page, tmp_path, monkeypatch):
     shutil.copy(ROOT / "examples" / "tagged_cuda.pt", tmp_path / "model.pt")
     monkeypatch.chdir(tmp_path)
@@ -33,7 +38,11 @@ def test_a_pages_examples_run_in_order(page, tmp_path, monkeypatch):
 
 
 def test_links_between_pages_lead_somewhere():
-    links = [(page, link) for page in PAGES for link in re.findall(r"\]\((?!http)([^)#]+)", page.read_text())]
+    links = [
+        (page, link)
+        for page in PAGES
+        for link in re.findall(r"\]\((?!http)([^)#]+)", page.read_text())
+    ]
     assert len(links) > 10
     assert [link for page, link in links if not (page.parent / link).exists()] == []
 
@@ -45,6 +54,17 @@ def test_the_demo():
 
 def test_two_ranks_each_read_their_half(path):
     torch.save({"a": torch.ones(512, 1024), "b": torch.arange(10.0)}, path)
-    launch = [sys.executable, "-m", "torch.distributed.run", "--standalone", "--local-addr=127.0.0.1", "--nproc-per-node=2"]
-    output = subprocess.check_output([*launch, ROOT / "examples" / "sharded_ranks.py", path], text=True, timeout=300)
-    assert sorted(output.splitlines()) == [f"rank {rank} read {2**20 + 20} bytes; all weights sum to 524333.0" for rank in (0, 1)]
+    launch = [
+        sys.executable,
+        "-m",
+        "torch.distributed.run",
+        "--standalone",
+        "--local-addr=127.0.0.1",
+        "--nproc-per-node=2",
+    ]
+    output = subprocess.check_output(
+        [*launch, ROOT / "examples" / "sharded_ranks.py", path], text=True, timeout=300
+    )
+    assert sorted(output.splitlines()) == [
+        f"rank {rank} read {2**20 + 20} bytes; all weights sum to 524333.0" for rank in (0, 1)
+    ]

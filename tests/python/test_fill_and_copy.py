@@ -1,11 +1,13 @@
 """Faults that were reported against PyTorch's Apple back end, and the choice of how to write."""
 
 import pytest
-
 import tensorsmith as ts
 
 
-@pytest.mark.parametrize(("write", "value"), [(lambda t: t.zero_(), 0), (lambda t: t.fill_(0), 0), (lambda t: t.fill_(2), 2)])
+@pytest.mark.parametrize(
+    ("write", "value"),
+    [(lambda t: t.zero_(), 0), (lambda t: t.fill_(0), 0), (lambda t: t.fill_(2), 2)],
+)
 def test_writing_one_element_leaves_its_neighbours(write, value, device):
     b = ts.ones(3, device=device)
     write(b[1])

@@ -6,11 +6,18 @@ import weakref
 
 import numpy as np
 import pytest
-import torch
-from support import assert_same, load_bytes, ours, random_bits, run_python, saved_by_torch, saved_by_us
-from test_round_trips import LEGACY_DTYPES, NEWER_DTYPES
-
 import tensorsmith as ts
+import torch
+from support import (
+    assert_same,
+    load_bytes,
+    ours,
+    random_bits,
+    run_python,
+    saved_by_torch,
+    saved_by_us,
+)
+from test_round_trips import LEGACY_DTYPES, NEWER_DTYPES
 
 
 @pytest.fixture
@@ -83,7 +90,10 @@ def test_arrays_that_cannot_be_shared():
         assert ts.tensor(awkward).tolist() == [2, 1, 0]
 
 
-@pytest.mark.parametrize("name", ["bool", "int16", "uint64", "float16", "bfloat16", "float8_e4m3fn", "float8_e5m2", "complex64"])
+@pytest.mark.parametrize(
+    "name",
+    ["bool", "int16", "uint64", "float16", "bfloat16", "float8_e4m3fn", "float8_e5m2", "complex64"],
+)
 def test_asarray_on_every_device(name, device):
     tensor = ts.tensor([[0, 1], [1, 1], [0, 0]], device=device).to(getattr(ts, name)).T
     array = np.asarray(tensor)
@@ -99,7 +109,9 @@ def test_numpy_takes_our_dlpack(device):
 @pytest.mark.filterwarnings("ignore:ComplexHalf")
 def test_framework_torch_keeps_dtypes_views_and_ties_with_no_copy(shared_device):
     base = torch.randn(1000, 100)
-    original = {name: random_bits((2, 3), getattr(torch, name)).t() for name in LEGACY_DTYPES + NEWER_DTYPES}
+    original = {
+        name: random_bits((2, 3), getattr(torch, name)).t() for name in LEGACY_DTYPES + NEWER_DTYPES
+    }
     original |= {"base": torch.nn.Parameter(base), "view": base[3:, 5], "empty": torch.ones(0, 2)}
     family = getattr(ts, shared_device)
     gc.collect()
@@ -107,7 +119,11 @@ def test_framework_torch_keeps_dtypes_views_and_ties_with_no_copy(shared_device)
     loaded = load_bytes(saved_by_torch(original), shared_device, framework="torch")
     assert family.memory_allocated() - before >= base.nbytes
     for name, tensor in original.items():
-        assert (type(loaded[name]), loaded[name].device.type, loaded[name].stride()) == (type(tensor), shared_device, tensor.stride())
+        assert (type(loaded[name]), loaded[name].device.type, loaded[name].stride()) == (
+            type(tensor),
+            shared_device,
+            tensor.stride(),
+        )
         assert_same(loaded[name], tensor)
     assert loaded["view"].data_ptr() == loaded["base"][3:, 5].data_ptr()
     del loaded
@@ -116,7 +132,9 @@ def test_framework_torch_keeps_dtypes_views_and_ties_with_no_copy(shared_device)
 
 def test_torch_resumes_a_model_and_its_optimizer(shared_device):
     def make():
-        model = torch.nn.Sequential(torch.nn.Linear(3, 4), torch.nn.BatchNorm1d(4)).to(shared_device)
+        model = torch.nn.Sequential(torch.nn.Linear(3, 4), torch.nn.BatchNorm1d(4)).to(
+            shared_device
+        )
         return model, torch.optim.Adam(model.parameters())
 
     def step(model, optimizer):
@@ -129,7 +147,11 @@ def test_torch_resumes_a_model_and_its_optimizer(shared_device):
     step(*first)
     content = saved_by_us([*(part.state_dict() for part in first), torch.Size([1]), torch.int8])
     loaded = load_bytes(content, framework="torch")
-    assert (loaded[0]._metadata, type(loaded[2]), loaded[3]) == (first[0].state_dict()._metadata, torch.Size, torch.int8)
+    assert (loaded[0]._metadata, type(loaded[2]), loaded[3]) == (
+        first[0].state_dict()._metadata,
+        torch.Size,
+        torch.int8,
+    )
     for part, state in zip(second, loaded, strict=False):
         part.load_state_dict(state)
     torch.testing.assert_close(step(*second), step(*first), rtol=0, atol=0)
@@ -170,11 +192,17 @@ WIDE = {
 }
 
 
-@pytest.mark.parametrize(("framework", "module", "kind"), [("numpy", "numpy", "ndarray"), ("jax", "jax", "Array"), ("mlx", "mlx.core", "array")])
+@pytest.mark.parametrize(
+    ("framework", "module", "kind"),
+    [("numpy", "numpy", "ndarray"), ("jax", "jax", "Array"), ("mlx", "mlx.core", "array")],
+)
 def test_other_frameworks_get_exact_values_and_save_back(framework, module, kind, device):
     array_class = getattr(pytest.importorskip(module), kind)
     content = saved_by_torch(WIDE)
-    for loaded in (load_bytes(content, device, framework=framework), ts.open(io.BytesIO(content), framework=framework).load()):
+    for loaded in (
+        load_bytes(content, device, framework=framework),
+        ts.open(io.BytesIO(content), framework=framework).load(),
+    ):
         assert all(isinstance(array, array_class) for array in loaded.values())
         for name, back in load_bytes(saved_by_us(loaded), "cpu", framework="tensorsmith").items():
             assert_same(back, WIDE[name])
@@ -195,5 +223,17 @@ def test_a_dtype_that_the_framework_lacks_is_not_blamed_on_the_file():
 
 def test_loading_imports_no_framework_and_no_training_code(path):
     torch.save({"w": torch.ones(2)}, path)
-    code = "import sys, tensorsmith as ts; ts.save(ts.load(sys.argv[1]), sys.argv[1]); print(*sys.modules)"
-    assert not {"torch", "numpy", "jax", "mlx", "tqdm", "tensorsmith.nn", "tensorsmith.optim"} & set(run_python(code, path).split())
+    code = """
+        import sys, tensorsmith as ts
+        ts.save(ts.load(sys.argv[1]), sys.argv[1])
+        print(*sys.modules)
+    """
+    assert not {
+        "torch",
+        "numpy",
+        "jax",
+        "mlx",
+        "tqdm",
+        "tensorsmith.nn",
+        "tensorsmith.optim",
+    } & set(run_python(code, path).split())

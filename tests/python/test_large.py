@@ -4,9 +4,8 @@ import gc
 import zipfile
 
 import pytest
-import torch
-
 import tensorsmith as ts
+import torch
 
 pytestmark = pytest.mark.slow
 
@@ -80,4 +79,6 @@ def test_a_batched_product_with_more_than_2_to_the_32_outputs(device):
     a[-1] = 1
     a[15] = 2
     product = a @ a.transpose(1, 2)
-    assert [is_everywhere(value, product[index]) for index, value in ((-1, 64), (15, 256), (65535, 0))] == [True] * 3
+    assert [
+        is_everywhere(value, product[index]) for index, value in ((-1, 64), (15, 256), (65535, 0))
+    ] == [True] * 3

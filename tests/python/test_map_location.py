@@ -1,10 +1,9 @@
 import io
 
 import pytest
+import tensorsmith as ts
 import torch
 from support import DEVICES, load_bytes, run_python, saved_by_torch, saved_by_us, tagged
-
-import tensorsmith as ts
 
 ONES = torch.ones(3)
 
@@ -12,7 +11,11 @@ ONES = torch.ones(3)
 def test_every_spelling_of_a_device(device):
     content = tagged(ONES, "cuda:7")
     spellings = [device, f"{device}:0", ts.device(device), torch.device(device)]
-    spellings += [{"cuda:7": device}, {"cuda": ts.device(device), "cuda:1": "meta"}, {ts.device("cuda", 7): device}]
+    spellings += [
+        {"cuda:7": device},
+        {"cuda": ts.device(device), "cuda:1": "meta"},
+        {ts.device("cuda", 7): device},
+    ]
     for spelling in spellings:
         loaded = load_bytes(content, spelling)
         assert (loaded.device.type, loaded.tolist()) == (device, [1, 1, 1])
@@ -59,12 +62,21 @@ def test_a_callable_sees_each_filled_storage_once(legacy, device):
 
     loaded = load_bytes(saved_by_torch([base, base[2:], base[:1].clone()], legacy=legacy), place)
     assert seen == [([0, 1, 2, 3], "cpu"), ([0], "cpu")]
-    assert [(tensor.device.type, tensor.tolist()) for tensor in loaded] == [(device, [0, 1, 2, 3]), (device, [2, 3]), ("cpu", [0])]
+    assert [(tensor.device.type, tensor.tolist()) for tensor in loaded] == [
+        (device, [0, 1, 2, 3]),
+        (device, [2, 3]),
+        ("cpu", [0]),
+    ]
 
 
 @pytest.mark.parametrize(
     ("location", "error"),
-    [("gpu", ValueError), (b"cpu", TypeError), (lambda storage, tag: 1.5, TypeError), (lambda storage, tag: ts.UntypedStorage(1), ValueError)],
+    [
+        ("gpu", ValueError),
+        (b"cpu", TypeError),
+        (lambda storage, tag: 1.5, TypeError),
+        (lambda storage, tag: ts.UntypedStorage(1), ValueError),
+    ],
 )
 def test_a_bad_map_location(location, error):
     with pytest.raises(error):

@@ -6,10 +6,9 @@ import io
 
 import numpy as np
 import pytest
+import tensorsmith as ts
 import torch
 from support import assert_same, load_bytes, saved_by_torch, saved_by_us
-
-import tensorsmith as ts
 
 
 @dataclasses.dataclass
@@ -56,7 +55,16 @@ def zoo():
     mapping.frozen, slotted.value = True, 5
     config = Config("net", np.arange(3))
     config.itself = config
-    return [config, Colour.RED, mapping, Stack([1, 2]), slotted, Keywords(size=4), Config.Inner, torch.nn.functional.silu]
+    return [
+        config,
+        Colour.RED,
+        mapping,
+        Stack([1, 2]),
+        slotted,
+        Keywords(size=4),
+        Config.Inner,
+        torch.nn.functional.silu,
+    ]
 
 
 def assert_is_the_zoo(loaded):
@@ -64,16 +72,30 @@ def assert_is_the_zoo(loaded):
     config, colour, mapping, stack, slotted, keywords, inner, function = loaded
     assert (config.name, type(config.weights), config.itself is config) == ("net", np.ndarray, True)
     assert (colour, mapping, mapping.frozen, stack) == (Colour.RED, {"lr": 0.1}, True, [1, 2])
-    assert (slotted.value, keywords.size, inner, function) == (5, 4, Config.Inner, torch.nn.functional.silu)
+    assert (slotted.value, keywords.size, inner, function) == (
+        5,
+        4,
+        Config.Inner,
+        torch.nn.functional.silu,
+    )
 
 
 @pytest.mark.parametrize("protocol", [2, 4])
 def test_unknown_objects_can_be_read_and_save_back(protocol):
     loaded = load_bytes(saved_by_torch(zoo(), pickle_protocol=protocol))
     assert all(type(item) is ts.Opaque for item in loaded)
-    config, colour, mapping, stack, slotted, *_, function = loaded
-    assert (config.name, config.attributes["name"], config.itself is config) == (f"{__name__}.Config", "net", True)
-    assert (mapping["lr"], mapping.lr, mapping.frozen, dict(mapping.items())) == (0.1, 0.1, True, {"lr": 0.1})
+    config, _, mapping, stack, slotted, *_, function = loaded
+    assert (config.name, config.attributes["name"], config.itself is config) == (
+        f"{__name__}.Config",
+        "net",
+        True,
+    )
+    assert (mapping["lr"], mapping.lr, mapping.frozen, dict(mapping.items())) == (
+        0.1,
+        0.1,
+        True,
+        {"lr": 0.1},
+    )
     assert (list(stack), slotted.value, function.name) == ([1, 2], 5, "torch.nn.functional.silu")
     with pytest.raises(TypeError, match="allow="):
         function(1)
@@ -86,7 +108,16 @@ def test_real_objects_are_saved_as_pickle_would():
 
 def test_allow_builds_only_what_it_names():
     content = saved_by_torch(zoo(), pickle_protocol=4)
-    names = [Config, Colour, AttributeDict, Stack, Slotted, Keywords, Config.Inner, "torch.nn.functional.silu"]
+    names = [
+        Config,
+        Colour,
+        AttributeDict,
+        Stack,
+        Slotted,
+        Keywords,
+        Config.Inner,
+        "torch.nn.functional.silu",
+    ]
     assert_is_the_zoo(load_bytes(content, allow=names))
     assert [type(item) for item in load_bytes(content, allow=[Config])[:2]] == [Config, ts.Opaque]
 

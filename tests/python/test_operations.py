@@ -1,26 +1,35 @@
 """Arithmetic against PyTorch, over random views, and its errors."""
 
+import functools
 import random
 import re
 
 import pytest
+import tensorsmith as ts
 import torch
 from support import assert_close, our_dtype, ours, storage_bytes, theirs
 from views import scattered
 
-import tensorsmith as ts
-
 FLOATS = [torch.float32, torch.float16, torch.bfloat16]
 INTEGERS = [torch.int64, torch.int32, torch.int8, torch.uint8, torch.bool]
 UNARY = "neg abs exp log sqrt sigmoid tanh relu isfinite bitwise_not".split()
-BINARY = "add sub mul div floor_divide remainder pow maximum minimum eq ne lt le gt ge bitwise_and bitwise_or bitwise_xor".split()
+BINARY = """
+    add sub mul div floor_divide remainder pow maximum minimum eq ne lt le gt ge bitwise_and
+    bitwise_or bitwise_xor
+""".split()
 REDUCTIONS = "sum mean amax amin argmax argmin any all softmax log_softmax".split()
 F = ts.nn.functional
 
 
 def random_view(generator, shape, dtype):
     size, view = scattered(generator, shape)
-    values = torch.randn(size) * 2 if dtype.is_floating_point else torch.randint(1 if dtype is not torch.bool else 0, 5 if dtype is not torch.bool else 2, (size,))
+    values = (
+        torch.randn(size) * 2
+        if dtype.is_floating_point
+        else torch.randint(
+            1 if dtype is not torch.bool else 0, 5 if dtype is not torch.bool else 2, (size,)
+        )
+    )
     return view(values.to(dtype))
 
 
@@ -59,12 +68,17 @@ def test_elementwise_on_random_views_dtypes_and_numbers(name, device):
         def operand(dtypes, may_be_number, shape=shape):
             if may_be_number and generator.random() < 0.25:
                 return generator.choice([2, 3, 0.5, 1.75])
-            own = [generator.choice([size, size, 1]) for size in shape][generator.choice([0, 0, 1, 9]) :]
+            own = [generator.choice([size, size, 1]) for size in shape][
+                generator.choice([0, 0, 1, 9]) :
+            ]
             return random_view(generator, own, generator.choice(dtypes))
 
         count = 1 if name in UNARY else 2 if name in BINARY else 3
         dtypes = generator.choice([FLOATS + INTEGERS, [generator.choice(FLOATS)], INTEGERS])
-        args = [operand([torch.bool] if name == "where" else dtypes, False), *(operand(dtypes, True) for _ in range(count - 1))]
+        args = [
+            operand([torch.bool] if name == "where" else dtypes, False),
+            *(operand(dtypes, True) for _ in range(count - 1)),
+        ]
         # PyTorch rounds each step of these to 16 bits, or skips rounding a scalar tensor.
         is_stepwise = name in ("floor_divide", "remainder")
         # PyTorch promotes a number as a tensor when the other bound is one.
@@ -83,10 +97,26 @@ def test_reductions_on_random_views(name, device):
     for _ in range(150):
         shape = random_shape(generator)
         dims = generator.sample(range(-len(shape), 0), generator.randrange(len(shape) + 1))
-        options = {"dim": (dims or [0])[0] if name.endswith(("gmax", "gmin", "softmax")) else dims} if dims or "softmax" in name else {}
+        options = (
+            {"dim": (dims or [0])[0] if name.endswith(("gmax", "gmin", "softmax")) else dims}
+            if dims or "softmax" in name
+            else {}
+        )
         if "dim" in options and "softmax" not in name:
             options["keepdim"] = generator.random() < 0.5
-        compared += compare(name, [random_view(generator, shape, generator.choice(FLOATS if "softmax" in name else FLOATS * 2 + INTEGERS))], device, generator, **options)
+        compared += compare(
+            name,
+            [
+                random_view(
+                    generator,
+                    shape,
+                    generator.choice(FLOATS if "softmax" in name else FLOATS * 2 + INTEGERS),
+                )
+            ],
+            device,
+            generator,
+            **options,
+        )
     assert compared > 50
 
 
@@ -95,7 +125,10 @@ def test_matmul_and_index_select_on_random_views(device):
     for _ in range(200):
         m, k, n = (generator.choice([0, 1, 2, 5, 17]) for _ in range(3))
         dtype = generator.choice([*FLOATS, torch.float32, torch.int64])
-        shapes = generator.choice([[k], [m, k], [3, m, k], [2, 1, m, k]]), generator.choice([[k], [k, n], [3, k, n], [1, k, n]])
+        shapes = (
+            generator.choice([[k], [m, k], [3, m, k], [2, 1, m, k]]),
+            generator.choice([[k], [k, n], [3, k, n], [1, k, n]]),
+        )
         a, b = (random_view(generator, shape, dtype) for shape in shapes)
         assert compare("matmul", [a, b], device, generator)
         if k:
@@ -105,8 +138,16 @@ def test_matmul_and_index_select_on_random_views(device):
 
 @pytest.mark.parametrize("name", ["exp", "log", "tanh", "sigmoid", "sqrt"])
 def test_float32_functions_are_accurate_everywhere(name, device):
-    special = torch.tensor([0.0, -0.0, float("inf"), -float("inf"), float("nan"), 88.7, -103.9, 1e-45])
-    x = torch.cat([torch.arange(0, 2**32, 40_009).int().view(torch.float32), torch.linspace(-12, 12, 50_000), special])
+    special = torch.tensor(
+        [0.0, -0.0, float("inf"), -float("inf"), float("nan"), 88.7, -103.9, 1e-45]
+    )
+    x = torch.cat(
+        [
+            torch.arange(0, 2**32, 40_009).int().view(torch.float32),
+            torch.linspace(-12, 12, 50_000),
+            special,
+        ]
+    )
     wanted = getattr(torch, name)(x.double()).float()
     assert_close(getattr(ts, name)(ours(x, device)), wanted, rtol=4e-7, atol=1e-38)
 
@@ -116,7 +157,11 @@ def test_long_sums_keep_their_accuracy_and_extremes_their_nans(device):
     assert_close(ours(x, device).sum(), x.double().sum().float(), rtol=1e-6, atol=0)
     x[[77, 2_000_000]] = float("nan")
     held = ours(x, device)
-    assert (held.argmax().item(), held.min(0).indices.item(), held.max().isfinite().item()) == (77, 77, False)
+    assert (held.argmax().item(), held.min(0).indices.item(), held.max().isfinite().item()) == (
+        77,
+        77,
+        False,
+    )
 
 
 def test_operators_and_in_place_writes_on_overlapping_views(device):
@@ -124,13 +169,17 @@ def test_operators_and_in_place_writes_on_overlapping_views(device):
         x[1:] += x[:-1]
         x.t().mul_(x[0, :1])
         x[:, ::2].clamp_(-30, 30).neg_()
-        return (2 - x) / 4 + 2**x.clamp(0, 3) * (x > 1) - abs(x) // 3 + 7 % (x * x + 1) + ~(x == 0)
+        return (
+            (2 - x) / 4 + 2 ** x.clamp(0, 3) * (x > 1) - abs(x) // 3 + 7 % (x * x + 1) + ~(x == 0)
+        )
 
     x = torch.arange(2.0, 14).view(4, 3)
     got = compute(ours(x, device))
     x[1:] += x[:-1].clone()
     x.mul_(x[0, 0].item())[:, ::2].clamp_(-30, 30).neg_()
-    assert_close(got, (2 - x) / 4 + 2**x.clamp(0, 3) * (x > 1) - abs(x) // 3 + 7 % (x * x + 1) + ~(x == 0))
+    assert_close(
+        got, (2 - x) / 4 + 2 ** x.clamp(0, 3) * (x > 1) - abs(x) // 3 + 7 % (x * x + 1) + ~(x == 0)
+    )
 
 
 def test_products_that_were_silently_wrong_on_metal(device):
@@ -139,7 +188,12 @@ def test_products_that_were_silently_wrong_on_metal(device):
     ts.matmul(ours(a, device), ours(b, device), out=held[:, 128:384])
     base[:, 128:384] = a @ b
     assert_close(held, base, rtol=1e-4, atol=1e-3)
-    assert_close(ours(a[:1].expand(64, 256), device) @ ours(b, device), a[:1].expand(64, 256) @ b, rtol=1e-4, atol=1e-3)
+    assert_close(
+        ours(a[:1].expand(64, 256), device) @ ours(b, device),
+        a[:1].expand(64, 256) @ b,
+        rtol=1e-4,
+        atol=1e-3,
+    )
     deep = torch.randn(2, 16, 32768)
     assert_close(ours(deep, device) @ ours(deep.mT, device), deep @ deep.mT, rtol=1e-4, atol=2e-2)
 
@@ -148,7 +202,9 @@ def test_new_bounds_each_time_leave_memory_flat(gpu):
     x = ts.tensor(0.5, device=gpu)
     x.clamp(0, 1)
     before = getattr(ts, gpu).memory_stats()["reserved_bytes"]
-    assert all(x.clamp(low / 2000, 2).item() == pytest.approx(max(0.5, low / 2000)) for low in range(1200))
+    assert all(
+        x.clamp(low / 2000, 2).item() == pytest.approx(max(0.5, low / 2000)) for low in range(1200)
+    )
     assert getattr(ts, gpu).memory_stats()["reserved_bytes"] == before
 
 
@@ -157,25 +213,51 @@ def argument_table():
     x, index = ts.ones(2, 2), ts.zeros(2, dtype=ts.int64)
     whole = x.long()
     table = [(getattr(ts, name), {"input": whole, "out": x.clone()}) for name in UNARY]
-    table += [(getattr(ts, name), {"input": whole, "exponent" if name == "pow" else "other": whole, "out": x.clone()}) for name in BINARY]
-    table += [(lambda f=getattr(ts, name), **named: f(dim=0, **named), {"input": x, "out": x.clone()}) for name in REDUCTIONS]
+    table += [
+        (
+            getattr(ts, name),
+            {"input": whole, "exponent" if name == "pow" else "other": whole, "out": x.clone()},
+        )
+        for name in BINARY
+    ]
+    table += [
+        (functools.partial(getattr(ts, name), dim=0), {"input": x, "out": x.clone()})
+        for name in REDUCTIONS
+    ]
     table += [(function, {"input": x, "other": x}) for function in (ts.equal, ts.allclose)]
     return [
         *table,
         (ts.where, {"condition": x > 0, "input": x, "other": x, "out": x.clone()}),
         (ts.clamp, {"input": x, "min": x, "max": x, "out": x.clone()}),
         (ts.matmul, {"input": x, "other": x, "out": x.clone()}),
-        (lambda **named: ts.index_select(dim=0, **named), {"input": x, "index": index, "out": x.clone()}),
+        (
+            lambda **named: ts.index_select(dim=0, **named),
+            {"input": x, "index": index, "out": x.clone()},
+        ),
         (F.linear, {"input": x, "weight": x, "bias": x[0], "out": x.clone()}),
         (F.embedding, {"input": index, "weight": x}),
         (F.mse_loss, {"input": x, "target": x}),
         (F.cross_entropy, {"input": x, "target": index}),
         (lambda **named: ts.cat(list(named.values())), {"tensors[0]": x, "tensors[1]": x}),
         (lambda **named: ts.stack(list(named.values())), {"tensors[0]": x, "tensors[1]": x}),
-        (lambda **named: ts.max(named["input"], 0, out=list(named.values())[1:]), {"input": x, "out[0]": x[0], "out[1]": index}),
+        (
+            lambda **named: ts.max(named["input"], 0, out=list(named.values())[1:]),
+            {"input": x, "out[0]": x[0], "out[1]": index},
+        ),
         (
             lambda **named: F.lstm((given := list(named.values()))[0], given[1:3], given[3:]),
-            dict.fromkeys(["input", "hx[0] (h0)", "hx[1] (c0)", "weight_ih_l0", "weight_hh_l0", "bias_ih_l0", "bias_hh_l0"], x),
+            dict.fromkeys(
+                [
+                    "input",
+                    "hx[0] (h0)",
+                    "hx[1] (c0)",
+                    "weight_ih_l0",
+                    "weight_hh_l0",
+                    "bias_ih_l0",
+                    "bias_hh_l0",
+                ],
+                x,
+            ),
         ),
     ]
 
@@ -183,7 +265,10 @@ def argument_table():
 def test_each_argument_on_the_wrong_device_is_named(gpu):
     for function, arguments in argument_table():
         for misplaced in arguments:
-            given = {name: tensor if name == misplaced else tensor.to(gpu) for name, tensor in arguments.items()}
+            given = {
+                name: tensor if name == misplaced else tensor.to(gpu)
+                for name, tensor in arguments.items()
+            }
             with pytest.raises(ts.DeviceMismatchError, match=re.escape(f"{misplaced} is on cpu")):
                 function(**given)
 
@@ -213,7 +298,11 @@ def test_a_cpu_scalar_tensor_joins_any_device(gpu):
         (lambda x: F.embedding(-x.long(), x), IndexError, "index -1"),
         (lambda x: F.linear(x, x.T), ValueError, r"\[out, in\]"),
         (lambda x: ts.nn.LSTM(4, 2, device=x.device)(x), ValueError, "must be 4"),
-        (lambda x: ts.nn.LSTM(3, 2, device=x.device)(x, (x, x)), ValueError, r"h0\) has shape \[2, 3\]; expected \[1, 2\]"),
+        (
+            lambda x: ts.nn.LSTM(3, 2, device=x.device)(x, (x, x)),
+            ValueError,
+            r"h0\) has shape \[2, 3\]; expected \[1, 2\]",
+        ),
     ],
 )
 def test_a_mistake_is_put_plainly(mistake, error, message, device):

@@ -5,14 +5,17 @@ import os
 import warnings
 
 import pytest
+import tensorsmith as ts
 import torch
 from support import assert_same, load_bytes, run_python, saved_by_torch, saved_by_us
 from test_containers import CountingFile
 
-import tensorsmith as ts
-
 WEIGHT = torch.randn(256, 4096)
-NESTED = {"model": {"fc.weight": WEIGHT, "fc.bias": torch.ones(4), "tied": WEIGHT}, "steps": [torch.tensor(3)], "epoch": 2}
+NESTED = {
+    "model": {"fc.weight": WEIGHT, "fc.bias": torch.ones(4), "tied": WEIGHT},
+    "steps": [torch.tensor(3)],
+    "epoch": 2,
+}
 
 
 def test_listing_reads_no_tensor_data():
@@ -20,7 +23,11 @@ def test_listing_reads_no_tensor_data():
     with ts.open(file) as lazy:
         assert list(lazy) == ["model.fc.weight", "model.fc.bias", "model.tied", "steps.0"]
         described = lazy.get_slice("model.tied")
-        assert (described.shape, described.dtype, described.location) == ((256, 4096), ts.float32, "cpu")
+        assert (described.shape, described.dtype, described.location) == (
+            (256, 4096),
+            ts.float32,
+            "cpu",
+        )
         assert "steps.0" in lazy
         assert sum(file.reads) < 4096
         with pytest.raises(KeyError, match="has no tensor 'nothing"):
@@ -41,7 +48,14 @@ def test_a_selection_keeps_its_sharing_and_never_changes(device):
 @pytest.mark.parametrize("format", ["zip", "safetensors"])
 @pytest.mark.parametrize(
     ("key", "share"),
-    [((slice(32),), 1 / 8), (-1, 1 / 256), ((slice(None, None, 8), slice(1024, 2048)), 1 / 32), ((5, 7), 1e-6), ((slice(0),), 0), ((..., None), 1)],
+    [
+        ((slice(32),), 1 / 8),
+        (-1, 1 / 256),
+        ((slice(None, None, 8), slice(1024, 2048)), 1 / 32),
+        ((5, 7), 1e-6),
+        ((slice(0),), 0),
+        ((..., None), 1),
+    ],
 )
 def test_a_slice_reads_only_its_bytes(format, key, share, device):
     file = CountingFile(saved_by_us({"w": WEIGHT}, format=format))
@@ -64,13 +78,20 @@ def test_only_a_partial_read_of_a_checksummed_record_warns():
 
 
 def test_names_that_would_collide_are_told_apart():
-    lazy = ts.open(CountingFile(saved_by_torch({"a.b": torch.tensor(1), "a": {"b": torch.tensor(2)}})))
+    lazy = ts.open(
+        CountingFile(saved_by_torch({"a.b": torch.tensor(1), "a": {"b": torch.tensor(2)}}))
+    )
     assert {name: value.item() for name, value in lazy.items()} == {"a.b": 1, "a.b#2": 2}
 
 
 @pytest.mark.parametrize("name", ["float16", "bfloat16", "float64", "float8_e5m2"])
 def test_dtype_casts_floats_alone_and_keeps_views(name, device):
-    state = {"w": WEIGHT, "part": WEIGHT[3:, 5], "half": torch.randn(9).half(), "ids": torch.arange(3)}
+    state = {
+        "w": WEIGHT,
+        "part": WEIGHT[3:, 5],
+        "half": torch.randn(9).half(),
+        "ids": torch.arange(3),
+    }
     loaded = load_bytes(saved_by_torch(state), device, dtype=getattr(ts, name))
     for key, tensor in state.items():
         assert_same(loaded[key], tensor.to(getattr(torch, name)) if key != "ids" else tensor)
@@ -80,7 +101,11 @@ def test_dtype_casts_floats_alone_and_keeps_views(name, device):
 def test_dtype_leaves_an_integer_view_of_the_same_bytes_alone():
     base = ts.arange(4.0)
     floats, bits = load_bytes(saved_by_us([base, base.view(ts.int32)]), dtype=ts.float16)
-    assert (floats.dtype, floats.tolist(), bits.tolist()) == (ts.float16, [0, 1, 2, 3], base.view(ts.int32).tolist())
+    assert (floats.dtype, floats.tolist(), bits.tolist()) == (
+        ts.float16,
+        [0, 1, 2, 3],
+        base.view(ts.int32).tolist(),
+    )
     with pytest.raises(TypeError, match="floating"):
         load_bytes(saved_by_us(base), dtype=ts.int8)
 
@@ -142,7 +167,8 @@ def test_ctrl_c_stops_a_load_before_its_end(path):
         threading.Timer(0.2, os.kill, (os.getpid(), signal.SIGINT)).start()
         done = []
         try:
-            ts._core.read_ranges([(source, 0, 2**40, "holes", None, 0, 1, None, 1, None)], lambda *at: done.append(at[0]))
+            everything = source, 0, 2**40, "holes", None, 0, 1, None, 1, None
+            ts._core.read_ranges([everything], lambda *at: done.append(at[0]))
         except KeyboardInterrupt:
             print(max(done, default=0) < 2**38)
         """,

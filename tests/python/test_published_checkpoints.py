@@ -3,10 +3,9 @@
 import json
 
 import pytest
+import tensorsmith as ts
 import torch
 from support import assert_close, assert_same, ours, run_python, theirs
-
-import tensorsmith as ts
 
 DESCRIBE_ALL = """
 import hashlib, json, pathlib, sys
@@ -49,7 +48,10 @@ def test_torchscript_weights_have_their_state_dict_names(checkpoints):
 
 def test_real_lstm_weights_give_torchs_output(checkpoints, device):
     with ts.open(checkpoints / "silero-vad-16k.safetensors", device) as file:
-        state = {f"{name.partition('.')[2]}_l0": value for name, value in file.load("lstm_cell.*").items()}
+        state = {
+            f"{name.partition('.')[2]}_l0": value
+            for name, value in file.load("lstm_cell.*").items()
+        }
     model, reference = ts.nn.LSTM(128, 128).to(device), torch.nn.LSTM(128, 128)
     model.load_state_dict(state)
     reference.load_state_dict({name: theirs(value) for name, value in state.items()})
@@ -64,8 +66,17 @@ def test_real_classifier_gives_torchs_output_and_resumes_training(checkpoints, d
     for library, place in ((torch, "cpu"), (ts, device)):
         nn = library.nn
         saved = library.load(checkpoints / "mlbook-lightning.ckpt", place)
-        model = nn.Sequential(nn.ReLU(), nn.Linear(784, 32), nn.ReLU(), nn.Linear(32, 16), nn.ReLU(), nn.Linear(16, 10)).to(place)
-        model.load_state_dict({name.removeprefix("model."): value for name, value in saved["state_dict"].items()})
+        model = nn.Sequential(
+            nn.ReLU(),
+            nn.Linear(784, 32),
+            nn.ReLU(),
+            nn.Linear(32, 16),
+            nn.ReLU(),
+            nn.Linear(16, 10),
+        ).to(place)
+        model.load_state_dict(
+            {name.removeprefix("model."): value for name, value in saved["state_dict"].items()}
+        )
         optimizer = library.optim.Adam(model.parameters())
         optimizer.load_state_dict(saved["optimizer_states"][0])
         inputs = (x, labels) if library is torch else (ours(x, device), ours(labels, device))
@@ -79,7 +90,9 @@ def test_real_classifier_gives_torchs_output_and_resumes_training(checkpoints, d
         assert_close(got, wanted, rtol=1e-4, atol=1e-4)
 
 
-@pytest.mark.parametrize("model", ["sentence-transformers/all-MiniLM-L6-v2", "timm/resnet18.a1_in1k"])
+@pytest.mark.parametrize(
+    "model", ["sentence-transformers/all-MiniLM-L6-v2", "timm/resnet18.a1_in1k"]
+)
 def test_hugging_face_models_match_the_reference_library(model, device):
     hub = pytest.importorskip("huggingface_hub")
     from safetensors.torch import load_file

@@ -11,18 +11,30 @@ import zipfile
 
 import numpy as np
 import pytest
+import tensorsmith as ts
 import torch
 from hypothesis import given, settings
 from hypothesis import strategies as st
 from support import (
-    ROOT, assert_same, load_bytes, ours, random_bits, run_python, saved_by_torch, saved_by_us, theirs, zipped,
+    ROOT,
+    assert_same,
+    load_bytes,
+    ours,
+    random_bits,
+    run_python,
+    saved_by_torch,
+    saved_by_us,
+    theirs,
+    zipped,
 )
 
-import tensorsmith as ts
-
-LEGACY_DTYPES = """float64 float32 float16 bfloat16 int64 int32 int16 int8 uint8 bool complex64 complex128""".split()
-NEWER_DTYPES = """uint16 uint32 uint64 complex32 float8_e4m3fn float8_e5m2 float8_e4m3fnuz float8_e5m2fnuz
-    float8_e8m0fnu float4_e2m1fn_x2 bits8 bits16 bits1x8 bits2x4 bits4x2""".split()
+LEGACY_DTYPES = """
+    float64 float32 float16 bfloat16 int64 int32 int16 int8 uint8 bool complex64 complex128
+""".split()
+NEWER_DTYPES = """
+    uint16 uint32 uint64 complex32 float8_e4m3fn float8_e5m2 float8_e4m3fnuz float8_e5m2fnuz
+    float8_e8m0fnu float4_e2m1fn_x2 bits8 bits16 bits1x8 bits2x4 bits4x2
+""".split()
 
 
 def through_us(obj, *, safe=True, **options):
@@ -39,20 +51,35 @@ def tensors(draw):
     return tensor[draw(st.integers(0, 1)) :: draw(st.integers(1, 2))] if shape else tensor
 
 
-atoms = st.none() | st.booleans() | st.integers(-(2**70), 2**70) | st.floats(allow_nan=False) | st.text() | st.binary()
+atoms = (
+    st.none()
+    | st.booleans()
+    | st.integers(-(2**70), 2**70)
+    | st.floats(allow_nan=False)
+    | st.text()
+    | st.binary()
+)
 objects = st.recursive(
-    atoms | tensors() | st.sets(st.integers() | st.text(), max_size=3) | st.complex_numbers(allow_nan=False),
-    lambda inner: st.lists(inner, max_size=4)
-    | st.lists(inner, max_size=4).map(tuple)
-    | st.dictionaries(atoms | st.tuples(atoms, atoms), inner, max_size=4)
-    | st.dictionaries(st.text(), inner, max_size=4).map(collections.OrderedDict),
+    atoms
+    | tensors()
+    | st.sets(st.integers() | st.text(), max_size=3)
+    | st.complex_numbers(allow_nan=False),
+    lambda inner: (
+        st.lists(inner, max_size=4)
+        | st.lists(inner, max_size=4).map(tuple)
+        | st.dictionaries(atoms | st.tuples(atoms, atoms), inner, max_size=4)
+        | st.dictionaries(st.text(), inner, max_size=4).map(collections.OrderedDict)
+    ),
 )
 
 
 def assert_same_object(got, wanted):
     if isinstance(wanted, (torch.Tensor, ts.Tensor)):
         assert_same(got, wanted)
-        assert (got.stride(), got.storage_offset()) == (wanted.stride(), wanted.storage_offset()) or not got.numel()
+        assert (got.stride(), got.storage_offset()) == (
+            wanted.stride(),
+            wanted.storage_offset(),
+        ) or not got.numel()
         return
     assert type(got) is type(wanted)
     if isinstance(wanted, dict):
@@ -101,7 +128,12 @@ def test_round_trip_between_devices(device, other_device, path):
 def test_views_stay_views_of_one_storage(legacy, device):
     flat = torch.arange(120.0)
     weight = flat[12:].view(4, 3, 3, 3).permute(0, 3, 1, 2)
-    original = {"channels_last": weight, "slice": flat[5:9], "tied": weight, "repeated": flat[:1].expand(3)}
+    original = {
+        "channels_last": weight,
+        "slice": flat[5:9],
+        "tied": weight,
+        "repeated": flat[:1].expand(3),
+    }
     loaded = load_bytes(saved_by_torch(original, legacy=legacy), device)
     assert_same_object(loaded, original)
     assert loaded["tied"] is loaded["channels_last"]
@@ -130,20 +162,38 @@ def test_metadata_parameters_attributes_and_integer_keys_survive():
     back = through_us(original)
     assert back["state"]._metadata == original["state"]._metadata
     assert type(back[2**40][0]) is torch.nn.Parameter
-    assert (back[2**40][0].requires_grad, back[2**40][0].note, back["buffer"].scale) == (True, "kept", 3)
+    assert (back[2**40][0].requires_grad, back[2**40][0].note, back["buffer"].scale) == (
+        True,
+        "kept",
+        3,
+    )
 
 
 def test_conj_and_neg_flags_are_applied(device):
     base = torch.tensor([1 + 2j, 3 - 4j], dtype=torch.complex128)
-    original = [base, base.conj(), base._neg_view(), base.conj()._neg_view(), torch.arange(3)._neg_view(), torch.ones(2)._neg_view()]
+    original = [
+        base,
+        base.conj(),
+        base._neg_view(),
+        base.conj()._neg_view(),
+        torch.arange(3)._neg_view(),
+        torch.ones(2)._neg_view(),
+    ]
     for got, wanted in zip(load_bytes(saved_by_torch(original), device), original, strict=True):
         assert_same(got, wanted)
 
 
 def test_meta_tensors_stay_meta_beside_real_ones():
-    original = {"meta": torch.empty(3, 4, device="meta", dtype=torch.int16).t(), "real": torch.ones(2)}
+    original = {
+        "meta": torch.empty(3, 4, device="meta", dtype=torch.int16).t(),
+        "real": torch.ones(2),
+    }
     loaded = load_bytes(saved_by_torch(original), "cpu")
-    assert (loaded["meta"].device.type, loaded["meta"].shape, loaded["real"].tolist()) == ("meta", (4, 3), [1, 1])
+    assert (loaded["meta"].device.type, loaded["meta"].shape, loaded["real"].tolist()) == (
+        "meta",
+        (4, 3),
+        [1, 1],
+    )
     back = through_us(original)["meta"]
     assert (back.is_meta, back.stride(), back.dtype) == (True, (1, 4), torch.int16)
 
@@ -157,15 +207,23 @@ def special_tensors():
         "csr": (dense.to_sparse_csr(), ts.SparseTensor),
         "bsc": (dense.to_sparse_bsc((1, 2)), ts.SparseTensor),
         "qint8": (torch.quantize_per_tensor(dense, 0.1, 3, torch.qint8).t(), ts.QuantizedTensor),
-        "packed": (torch.quantize_per_tensor(dense.abs(), 0.5, 0, torch.quint4x2), ts.QuantizedTensor),
-        "channels": (torch.quantize_per_channel(dense, *scales, 0, torch.quint8), ts.QuantizedTensor),
+        "packed": (
+            torch.quantize_per_tensor(dense.abs(), 0.5, 0, torch.quint4x2),
+            ts.QuantizedTensor,
+        ),
+        "channels": (
+            torch.quantize_per_channel(dense, *scales, 0, torch.quint8),
+            ts.QuantizedTensor,
+        ),
         "nested": (torch.nested.nested_tensor(pieces), ts.NestedTensor),
         "jagged": (torch.nested.nested_tensor(pieces, layout=torch.jagged), ts.NestedTensor),
     }
 
 
 @pytest.mark.filterwarnings("ignore")
-@pytest.mark.parametrize("name", ["coo", "csr", "bsc", "qint8", "packed", "channels", "nested", "jagged"])
+@pytest.mark.parametrize(
+    "name", ["coo", "csr", "bsc", "qint8", "packed", "channels", "nested", "jagged"]
+)
 def test_special_tensors_are_records_that_save_back(name):
     original, record = special_tensors()[name]
     content = saved_by_torch(original)
@@ -177,20 +235,47 @@ def test_special_tensors_are_records_that_save_back(name):
         return tensor.dequantize() if tensor.is_quantized else tensor.to_dense()
 
     direct = torch.load(io.BytesIO(saved_by_us(original)), weights_only=False)
-    for back in (through_us(original, safe=name != "jagged"), load_bytes(content, framework="torch"), direct):
+    for back in (
+        through_us(original, safe=name != "jagged"),
+        load_bytes(content, framework="torch"),
+        direct,
+    ):
         assert (back.layout, back.dtype) == (original.layout, original.dtype)
         assert torch.equal(dense(back), dense(original))
 
 
 STANDARD_VALUES = [
-    b"", bytearray(b"ab\xff"), frozenset({1, (2, 3)}), range(1, 9, 2), slice(1, None), 2**200, "\udc80é",
-    collections.Counter("aab"), collections.defaultdict(list, a=[1]), collections.deque([1, 2], 5),
-    argparse.Namespace(lr=0.1, nested=argparse.Namespace(a=None)), pathlib.Path("/a/b"), pathlib.PureWindowsPath("c:/x"),
-    datetime.datetime(2020, 1, 2, 3, tzinfo=datetime.timezone.utc), datetime.date(2020, 1, 2), decimal.Decimal("1.5"),
-    np.float64(1.5), np.int8(-3), np.bool_(True), np.str_("é"), np.datetime64("2020-01-02"), np.dtype("float16"),
-    np.arange(6.0).reshape(2, 3), np.asfortranarray(np.arange(6).reshape(2, 3)), np.arange(24).reshape(2, 3, 4).transpose(1, 0, 2),
-    np.zeros((0, 2)), np.array(["a", "bc"]), np.array([{"a": 1}, None]), np.array([(1, 2.5)], "i4,f8"), np.array(7),
-]  # fmt: skip
+    b"",
+    bytearray(b"ab\xff"),
+    frozenset({1, (2, 3)}),
+    range(1, 9, 2),
+    slice(1, None),
+    2**200,
+    "\udc80é",
+    collections.Counter("aab"),
+    collections.defaultdict(list, a=[1]),
+    collections.deque([1, 2], 5),
+    argparse.Namespace(lr=0.1, nested=argparse.Namespace(a=None)),
+    pathlib.Path("/a/b"),
+    pathlib.PureWindowsPath("c:/x"),
+    datetime.datetime(2020, 1, 2, 3, tzinfo=datetime.timezone.utc),
+    datetime.date(2020, 1, 2),
+    decimal.Decimal("1.5"),
+    np.float64(1.5),
+    np.int8(-3),
+    np.bool_(True),
+    np.str_("é"),
+    np.datetime64("2020-01-02"),
+    np.dtype("float16"),
+    np.arange(6.0).reshape(2, 3),
+    np.asfortranarray(np.arange(6).reshape(2, 3)),
+    np.arange(24).reshape(2, 3, 4).transpose(1, 0, 2),
+    np.zeros((0, 2)),
+    np.array(["a", "bc"]),
+    np.array([{"a": 1}, None]),
+    np.array([(1, 2.5)], "i4,f8"),
+    np.array(7),
+]
 
 
 @pytest.mark.parametrize("protocol", range(6))
@@ -202,9 +287,24 @@ def test_standard_values_are_the_real_things(protocol):
 
 
 def test_torchs_small_types_become_ours_and_go_back():
-    original = [torch.Size([2, 3]), torch.device("cuda", 1), torch.device("xla"), torch.bfloat16, torch.int4, torch.sparse_csr]
+    original = [
+        torch.Size([2, 3]),
+        torch.device("cuda", 1),
+        torch.device("xla"),
+        torch.bfloat16,
+        torch.int4,
+        torch.sparse_csr,
+    ]
     loaded = load_bytes(saved_by_torch([*original, torch.__version__]), "cpu")
-    assert loaded == [ts.Size([2, 3]), ts.device("cuda:1"), ts.device("xla"), ts.bfloat16, ts.int4, ts.sparse_csr, torch.__version__]
+    assert loaded == [
+        ts.Size([2, 3]),
+        ts.device("cuda:1"),
+        ts.device("xla"),
+        ts.bfloat16,
+        ts.int4,
+        ts.sparse_csr,
+        torch.__version__,
+    ]
     assert through_us(original) == original
 
 
@@ -231,7 +331,10 @@ def test_tensors_in_a_plain_pickle():
 
 
 def test_the_same_object_gives_the_same_bytes_in_every_process(tmp_path, monkeypatch):
-    code = "import sys, tensorsmith as ts; ts.save({'w': ts.arange(9), 's': set('abcdefgh')}, sys.argv[1])"
+    code = """
+        import sys, tensorsmith as ts
+        ts.save({"w": ts.arange(9), "s": set("abcdefgh")}, sys.argv[1])
+    """
     for seed in "12":
         monkeypatch.setenv("PYTHONHASHSEED", seed)
         run_python(code, tmp_path / f"{seed}.pt")
@@ -244,4 +347,8 @@ def test_files_saved_by_version_0_1_still_open(name):
     assert loaded["weight"].tolist() == [[0, 3], [1, 4], [2, 5]]
     assert (loaded["bias"].dtype, loaded["bias"].tolist()) == (ts.bfloat16, [0.5, -2])
     if name == "zip.pt":
-        assert (type(loaded["array"]), loaded["array"].tolist(), loaded["epoch"]) == (np.ndarray, [0, 1, 2], 7)
+        assert (type(loaded["array"]), loaded["array"].tolist(), loaded["epoch"]) == (
+            np.ndarray,
+            [0, 1, 2],
+            7,
+        )

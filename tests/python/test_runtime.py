@@ -6,9 +6,8 @@ import random
 import threading
 
 import pytest
-from support import run_python
-
 import tensorsmith as ts
+from support import run_python
 
 MIB = 1 << 20
 
@@ -70,7 +69,11 @@ def test_uploads_outlive_their_sources(gpu):
         source = ts.full((100_000,), float(value))
         target.copy_(source, non_blocking=True)
         source.fill_(-1)
-    assert [set(target.to("cpu", non_blocking=True).tolist()) for target in targets] == [{0}, {1}, {2}]
+    assert [set(target.to("cpu", non_blocking=True).tolist()) for target in targets] == [
+        {0},
+        {1},
+        {2},
+    ]
 
 
 def test_the_current_stream_belongs_to_a_thread_and_a_block(device):
@@ -94,7 +97,9 @@ def test_work_on_a_tensor_is_ordered_across_streams(gpu):
             tensor += 1
         with ts.Stream(gpu):
             copies.append(tensor.clone())
-    assert [(copy.min().item(), copy.max().item()) for copy in copies] == [(n, n) for n in range(1, 7)]
+    assert [(copy.min().item(), copy.max().item()) for copy in copies] == [
+        (n, n) for n in range(1, 7)
+    ]
 
 
 def test_events_order_and_time_work(device):
@@ -123,7 +128,9 @@ def test_eight_threads_of_mixed_work_give_right_values_with_flat_memory(gpu, pat
         streams = [ts.Stream(gpu) for _ in range(3)]
         for value in range(rounds):  # Each round is at least five operations.
             with generator.choice(streams):
-                filled = ts.empty(generator.randrange(64, 5000), dtype=ts.int64, device=gpu).fill_(value)
+                filled = ts.empty(generator.randrange(64, 5000), dtype=ts.int64, device=gpu).fill_(
+                    value
+                )
             with generator.choice(streams):
                 filled[1:33].copy_(shared[::2])
                 copied = filled.clone()

@@ -5,9 +5,8 @@ import stat
 import threading
 
 import pytest
-from support import load_bytes, run_python
-
 import tensorsmith as ts
+from support import load_bytes, run_python
 
 NAMES = ["model.pt", "model.safetensors"]
 
@@ -33,7 +32,7 @@ for attempt in range(1, kills + 1):
     os.kill(child, signal.SIGKILL)
     os.waitpid(child, 0)
     state = ts.load(os.path.dirname(path) if shard_size else path)
-    (value,) = {number for tensor in state.values() for number in (int(tensor.min()), int(tensor.max()))}
+    (value,) = {int(end) for tensor in state.values() for end in (tensor.min(), tensor.max())}
     assert len(state) == 4
     seen.add(value == attempt)
     duration *= 0.8 if value == attempt else 1.25
@@ -41,7 +40,9 @@ print(len(seen))
 """
 
 
-@pytest.mark.parametrize(("name", "shard_size"), [("model.pt", 0), ("model.safetensors", 0), ("model.safetensors", 1)])
+@pytest.mark.parametrize(
+    ("name", "shard_size"), [("model.pt", 0), ("model.safetensors", 0), ("model.safetensors", 1)]
+)
 def test_a_kill_at_100_random_moments_leaves_the_old_or_the_new(name, shard_size, tmp_path):
     assert run_python(KILL_SAVES, tmp_path / name, shard_size, 100) == "2\n"
 
@@ -85,7 +86,9 @@ def test_an_interrupted_sharded_save_leaves_the_old_set(tmp_path):
             raise KeyboardInterrupt
 
     with pytest.raises(KeyboardInterrupt):
-        ts.save({"a": ts.zeros(999), "b": ts.zeros(999)}, path, max_shard_size=1, progress=interrupt)
+        ts.save(
+            {"a": ts.zeros(999), "b": ts.zeros(999)}, path, max_shard_size=1, progress=interrupt
+        )
     assert sorted(tmp_path.iterdir()) == before
     assert ts.load(tmp_path)["a"].tolist() == [1] * 9
 
@@ -102,7 +105,11 @@ def test_permissions_and_symlinks_are_respected(name, tmp_path):
     assert stat.S_IMODE(target.stat().st_mode) == 0o640
     target.chmod(0o600)
     ts.save({"w": ts.zeros(1)}, link)
-    assert (link.is_symlink(), stat.S_IMODE(target.stat().st_mode), ts.load(target)["w"].item()) == (True, 0o600, 0)
+    assert (
+        link.is_symlink(),
+        stat.S_IMODE(target.stat().st_mode),
+        ts.load(target)["w"].item(),
+    ) == (True, 0o600, 0)
 
 
 def test_bad_destinations_raise_the_systems_errors(tmp_path):

@@ -3,13 +3,14 @@ import struct
 
 import pytest
 import safetensors.torch
+import tensorsmith as ts
 import torch
 from support import assert_same, load_bytes, ours, random_bits, saved_by_us
 
-import tensorsmith as ts
-
-DTYPES = """bool uint8 int8 uint16 int16 uint32 int32 uint64 int64 float16 bfloat16 float32 float64 complex64
-    float8_e4m3fn float8_e5m2 float8_e8m0fnu float4_e2m1fn_x2""".split()
+DTYPES = """
+    bool uint8 int8 uint16 int16 uint32 int32 uint64 int64 float16 bfloat16 float32 float64
+    complex64 float8_e4m3fn float8_e5m2 float8_e8m0fnu float4_e2m1fn_x2
+""".split()
 
 
 def file_of(header, data=b""):
@@ -36,14 +37,18 @@ def test_tied_strided_and_conjugated_tensors_are_saved_by_value(device):
     base = torch.randn(6, 4)
     held = ours(base, device)
     conjugated = torch.tensor([1 + 2j]).conj()
-    saved = safetensors.torch.load(saved_by_us({"a": held, "b": held, "c": held.T[1:], "d": conjugated}, format="safetensors"))
+    saved = safetensors.torch.load(
+        saved_by_us({"a": held, "b": held, "c": held.T[1:], "d": conjugated}, format="safetensors")
+    )
     for name, wanted in {"a": base, "b": base, "c": base.T[1:], "d": conjugated}.items():
         assert_same(saved[name], wanted)
 
 
 @pytest.mark.parametrize("mmap", [False, True])
 def test_data_at_an_odd_offset_lands_aligned(mmap, path):
-    header = b'{"w":{"dtype":"F32","shape":[2],"data_offsets":[0,8],"x":[null]},"__metadata__":null}'
+    header = (
+        b'{"w":{"dtype":"F32","shape":[2],"data_offsets":[0,8],"x":[null]},"__metadata__":null}'
+    )
     assert len(header) % 2
     path.write_bytes(file_of(header, struct.pack("<2f", 1.5, -2)))
     array = ts.load(path, mmap=mmap)["w"].numpy()
@@ -52,16 +57,24 @@ def test_data_at_an_odd_offset_lands_aligned(mmap, path):
 
 def test_shards_are_filled_in_order_and_replace_an_older_set(tmp_path, device):
     path = tmp_path / "model.safetensors"
-    state = {name: ts.full((size,), float(size), device=device) for name, size in zip("dcba", (10, 15, 100, 1), strict=True)}
+    state = {
+        name: ts.full((size,), float(size), device=device)
+        for name, size in zip("dcba", (10, 15, 100, 1), strict=True)
+    }
     ts.save(state, path)
     ts.save(state, path, max_shard_size=1)
     ts.save(state, path, max_shard_size=100)
     index = json.loads((tmp_path / "model.safetensors.index.json").read_text())
     files = [f"model-0000{n}-of-00003.safetensors" for n in (1, 1, 2, 3)]
-    assert index == {"metadata": {"total_size": 504}, "weight_map": dict(zip("dcba", files, strict=True))}
+    assert index == {
+        "metadata": {"total_size": 504},
+        "weight_map": dict(zip("dcba", files, strict=True)),
+    }
     assert {entry.name for entry in tmp_path.iterdir()} == {*files, "model.safetensors.index.json"}
     assert safetensors.torch.load_file(tmp_path / files[2])["b"].tolist() == [100] * 100
-    assert {name: value.tolist() for name, value in ts.load(tmp_path).items()} == {name: value.tolist() for name, value in state.items()}
+    assert {name: value.tolist() for name, value in ts.load(tmp_path).items()} == {
+        name: value.tolist() for name, value in state.items()
+    }
     ts.save(state, path)
     assert list(tmp_path.iterdir()) == [path]
 
@@ -83,7 +96,11 @@ def test_what_the_format_cannot_hold_is_refused(obj, message, tmp_path):
 
 
 def entry(begin, end, shape=None, dtype="U8"):
-    return {"dtype": dtype, "shape": [end - begin] if shape is None else shape, "data_offsets": [begin, end]}
+    return {
+        "dtype": dtype,
+        "shape": [end - begin] if shape is None else shape,
+        "data_offsets": [begin, end],
+    }
 
 
 @pytest.mark.parametrize(
@@ -115,7 +132,10 @@ def test_a_bad_header_is_named(content, message):
         ({"a": "../outside.safetensors"}, "outside the index's folder"),
         ({"a": "/etc/passwd"}, "outside the index's folder"),
         ({"a": "absent.safetensors"}, "absent.safetensors.*missing"),
-        ({"a": "shard.safetensors", "b": "shard.safetensors", "c": "shard.safetensors"}, '"c".*lacks it'),
+        (
+            {"a": "shard.safetensors", "b": "shard.safetensors", "c": "shard.safetensors"},
+            '"c".*lacks it',
+        ),
         ({"a": "shard.safetensors"}, '"b".*holds it'),
         ({"a": "model.index.json"}, "JSON, not weights"),
     ],

@@ -5,10 +5,9 @@ import gc
 import threading
 
 import pytest
+import tensorsmith as ts
 import torch
 from support import run_python
-
-import tensorsmith as ts
 
 
 def counted(work):
@@ -41,7 +40,10 @@ def test_failing_each_allocation_of_a_load_in_turn(simulator, path):
     failures = 0
     while True:
         ts.mps.empty_cache()
-        assert (ts.mps.memory_allocated(), simulator.metal_sim_live_buffers()) == (allocated, buffers)
+        assert (ts.mps.memory_allocated(), simulator.metal_sim_live_buffers()) == (
+            allocated,
+            buffers,
+        )
         simulator.metal_sim_fail_allocations(ctypes.c_long(failures), ctypes.c_long(2))
         try:
             loaded = ts.load(path, "mps")
@@ -107,7 +109,9 @@ def test_a_thousand_shapes_leave_the_graph_cache_flat(simulator):
 
     def live_after(batches):
         for batch in batches:
-            assert ts.nn.functional.linear(ts.ones(batch, 3, device="mps"), weight)[-1, -1].item() == 3
+            assert (
+                ts.nn.functional.linear(ts.ones(batch, 3, device="mps"), weight)[-1, -1].item() == 3
+            )
         ts.mps.synchronize()
         simulator.metal_sim_drain()
         return simulator.metal_sim_live_objects()
@@ -142,7 +146,8 @@ def test_families_compile_one_at_a_time_on_old_and_new_systems(version, simulato
 def test_max_buffer_length_and_the_working_set_are_respected(simulator):
     code = """
         import ctypes, tensorsmith as ts
-        ctypes.CDLL(ts._core.__file__).metal_sim_set_limits(ctypes.c_uint64(30 << 20), ctypes.c_uint64(64 << 20))
+        simulator = ctypes.CDLL(ts._core.__file__)
+        simulator.metal_sim_set_limits(ctypes.c_uint64(30 << 20), ctypes.c_uint64(64 << 20))
         for size in range(2, 32):
             try:
                 ts.empty(size << 20, dtype=ts.uint8, device="mps")
@@ -150,14 +155,22 @@ def test_max_buffer_length_and_the_working_set_are_respected(simulator):
                 print(error)
         assert ts.mps.memory_stats()["peak_reserved_bytes"] <= 64 << 20
     """
-    assert "cannot allocate 31.00 MiB on mps:0: one buffer there holds at most 30.00 MiB" in run_python(code)
+    assert (
+        "cannot allocate 31.00 MiB on mps:0: one buffer there holds at most 30.00 MiB"
+        in run_python(code)
+    )
 
 
 class Exported(ctypes.Structure):
     _fields_ = [
-        ("data", ctypes.c_void_p), ("device", ctypes.c_int32 * 2), ("ndim", ctypes.c_int32), ("dtype", ctypes.c_uint32),
-        ("shape", ctypes.c_void_p), ("strides", ctypes.c_void_p), ("byte_offset", ctypes.c_uint64),
-    ]  # fmt: skip
+        ("data", ctypes.c_void_p),
+        ("device", ctypes.c_int32 * 2),
+        ("ndim", ctypes.c_int32),
+        ("dtype", ctypes.c_uint32),
+        ("shape", ctypes.c_void_p),
+        ("strides", ctypes.c_void_p),
+        ("byte_offset", ctypes.c_uint64),
+    ]
 
 
 def test_dlpack_gives_the_buffer_object_and_an_offset(simulator):
@@ -165,7 +178,9 @@ def test_dlpack_gives_the_buffer_object_and_an_offset(simulator):
     tensor = ts.empty(8, device="mps").fill_(1)
     tensor[3:] = 7
     capsule = tensor[2:].__dlpack__()
-    pointer_of = ctypes.PYFUNCTYPE(ctypes.c_void_p, ctypes.py_object, ctypes.c_char_p)(("PyCapsule_GetPointer", ctypes.pythonapi))
+    pointer_of = ctypes.PYFUNCTYPE(ctypes.c_void_p, ctypes.py_object, ctypes.c_char_p)(
+        ("PyCapsule_GetPointer", ctypes.pythonapi)
+    )
     exported = Exported.from_address(pointer_of(capsule, b"dltensor"))
     assert list(exported.device) == [8, 0]
     contents = simulator.metal_sim_buffer_contents(ctypes.c_void_p(exported.data))

@@ -6,10 +6,9 @@ import pickle
 
 import numpy as np
 import pytest
+import tensorsmith as ts
 import torch
 from support import assert_same, ours, theirs
-
-import tensorsmith as ts
 
 
 @pytest.mark.parametrize(
@@ -45,7 +44,16 @@ def test_assignment_takes_lists_arrays_and_surplus_dimensions(device):
     assert tensor.tolist() == [[1, 12], [3, 4], [5, 6]]
 
 
-@pytest.mark.parametrize(("data", "error"), [([[1], [1, 2]], ValueError), ([1, [2]], ValueError), ("12", TypeError), ([None], TypeError), (2**64, ValueError)])
+@pytest.mark.parametrize(
+    ("data", "error"),
+    [
+        ([[1], [1, 2]], ValueError),
+        ([1, [2]], ValueError),
+        ("12", TypeError),
+        ([None], TypeError),
+        (2**64, ValueError),
+    ],
+)
 def test_bad_data_is_refused(data, error):
     with pytest.raises(error):
         ts.tensor(data)
@@ -66,11 +74,19 @@ def test_random_numbers_follow_their_seed_and_distribution(device):
 @pytest.mark.parametrize(
     "tensor",
     [
-        torch.tensor([1.0, 0.0, 1.0]), torch.tensor(2.5), torch.tensor([[-1.5, 20.25], [float("nan"), 0]]), torch.arange(40),
-        torch.tensor([1e-6, 3.0]), torch.arange(24).view(2, 3, 4), torch.arange(2000.0).view(40, 50) / 7 + 1,
-        torch.tensor([True, False]), torch.ones(2, dtype=torch.int8), torch.zeros(0, 2), torch.tensor([1 - 2j]),
+        torch.tensor([1.0, 0.0, 1.0]),
+        torch.tensor(2.5),
+        torch.tensor([[-1.5, 20.25], [float("nan"), 0]]),
+        torch.arange(40),
+        torch.tensor([1e-6, 3.0]),
+        torch.arange(24).view(2, 3, 4),
+        torch.arange(2000.0).view(40, 50) / 7 + 1,
+        torch.tensor([True, False]),
+        torch.ones(2, dtype=torch.int8),
+        torch.zeros(0, 2),
+        torch.tensor([1 - 2j]),
     ],
-)  # fmt: skip
+)
 def test_repr_is_torchs(tensor):
     assert repr(ours(tensor)) == repr(tensor).replace("torch.", "tensorsmith.")
 
@@ -83,7 +99,12 @@ def test_repr_shows_the_device(gpu):
 def test_len_iteration_and_numbers(device):
     tensor = ts.arange(6, device=device).view(3, 2)
     assert (len(tensor), [row.tolist() for row in tensor]) == (3, [[0, 1], [2, 3], [4, 5]])
-    assert (int(tensor[2, 1]), f"{tensor[1, 0]:03d}", bool(tensor[0, 0]), "abc"[tensor[0, 1]]) == (5, "002", False, "b")
+    assert (int(tensor[2, 1]), f"{tensor[1, 0]:03d}", bool(tensor[0, 0]), "abc"[tensor[0, 1]]) == (
+        5,
+        "002",
+        False,
+        "b",
+    )
     assert (tensor == None, tensor in {tensor}) == (False, True)  # noqa: E711
     with pytest.raises(TypeError):
         len(tensor[0, 0])
@@ -93,7 +114,12 @@ def test_pickle_and_deepcopy(device):
     base = ts.nn.Parameter(ts.arange(1000.0, device=device))
     base.note = ["kept"]
     for duplicate in (pickle.loads(pickle.dumps(base)), copy.deepcopy(base)):
-        assert (type(duplicate), duplicate.device, duplicate.requires_grad, duplicate.note) == (type(base), base.device, True, ["kept"])
+        assert (type(duplicate), duplicate.device, duplicate.requires_grad, duplicate.note) == (
+            type(base),
+            base.device,
+            True,
+            ["kept"],
+        )
         assert duplicate.equal(base)
         assert duplicate.untyped_storage() != base.untyped_storage()
     part = base.detach()[5:7]
@@ -101,7 +127,10 @@ def test_pickle_and_deepcopy(device):
     first, second = copy.deepcopy([base.detach(), part])
     first.zero_()
     assert (second.tolist(), part.tolist()) == ([0, 0], [5, 6])
-    assert pickle.loads(pickle.dumps([ts.float16, ts.device("cuda:1")])) == [ts.float16, ts.device("cuda", 1)]
+    assert pickle.loads(pickle.dumps([ts.float16, ts.device("cuda:1")])) == [
+        ts.float16,
+        ts.device("cuda", 1),
+    ]
 
 
 def test_storages_move_and_copy(device, other_device):
@@ -120,7 +149,7 @@ def test_every_public_name_has_a_docstring():
             if callable(member) or isinstance(member, property):
                 # pybind11 starts each docstring with the signature.
                 text = inspect.getdoc(member) or ""
-                if not text or text.strip().startswith(f"{name}(") and "\n" not in text.strip():
+                if not text or (text.strip().startswith(f"{name}(") and "\n" not in text.strip()):
                     yield f"{owner}.{name}"
             if inspect.isclass(member) and not issubclass(member, BaseException):
                 yield from undocumented(member, [n for n in dir(member) if n[0] != "_"])

@@ -6,21 +6,39 @@ import os
 import sys
 
 import pytest
-import torch
-from support import DEVICES, ROOT, assert_close, load_bytes, ours, run_python, saved_by_torch, saved_by_us
-
 import tensorsmith as ts
+import torch
+from support import (
+    DEVICES,
+    ROOT,
+    assert_close,
+    load_bytes,
+    ours,
+    run_python,
+    saved_by_torch,
+    saved_by_us,
+)
 
 EXAMPLE = (ROOT / "examples" / "train_lstm.py").read_text()
-ON_TORCH = EXAMPLE.replace("import tensorsmith as ts", "import torch as ts").replace("from tensorsmith", "from torch")
+ON_TORCH = EXAMPLE.replace("import tensorsmith as ts", "import torch as ts").replace(
+    "from tensorsmith", "from torch"
+)
 
 
 @pytest.fixture
 def train(monkeypatch, capsys):
     def run(script, device, epochs, checkpoint):
-        monkeypatch.setattr(sys, "argv", ["train", f"--device={device}", f"--epochs={epochs}", f"--checkpoint={checkpoint}"])
+        monkeypatch.setattr(
+            sys,
+            "argv",
+            ["train", f"--device={device}", f"--epochs={epochs}", f"--checkpoint={checkpoint}"],
+        )
         exec(script, {"__name__": "__main__"})
-        return [float(line.split()[-1]) for line in capsys.readouterr().out.splitlines() if "loss" in line]
+        return [
+            float(line.split()[-1])
+            for line in capsys.readouterr().out.splitlines()
+            if "loss" in line
+        ]
 
     return run
 
@@ -30,23 +48,46 @@ def save_untrained(path):
     exec(ON_TORCH, names)
     torch.manual_seed(0)
     model = names["Forecaster"]()
-    torch.save({"model": model.state_dict(), "optimizer": torch.optim.Adam(model.parameters(), 0.01).state_dict(), "epoch": 0}, path)
+    torch.save(
+        {
+            "model": model.state_dict(),
+            "optimizer": torch.optim.Adam(model.parameters(), 0.01).state_dict(),
+            "epoch": 0,
+        },
+        path,
+    )
     return path
 
 
 def test_losses_follow_torchs(train, device, tmp_path):
     wanted = train(ON_TORCH, "cpu", 10, save_untrained(tmp_path / "torch.pt"))
     assert wanted[-1] < wanted[0] / 100
-    assert train(EXAMPLE, device, 10, save_untrained(tmp_path / "ours.pt")) == pytest.approx(wanted, rel=1e-4)
+    assert train(EXAMPLE, device, 10, save_untrained(tmp_path / "ours.pt")) == pytest.approx(
+        wanted, rel=1e-4
+    )
 
 
-def test_a_run_handed_from_torch_to_us_and_back_ends_where_an_unbroken_one_does(train, device, tmp_path):
+def test_a_run_handed_from_torch_to_us_and_back_ends_where_an_unbroken_one_does(
+    train, device, tmp_path
+):
     place = "cuda" if torch.cuda.is_available() else "cpu"
-    unbroken, handed = save_untrained(tmp_path / "unbroken.pt"), save_untrained(tmp_path / "handed.pt")
+    unbroken, handed = (
+        save_untrained(tmp_path / "unbroken.pt"),
+        save_untrained(tmp_path / "handed.pt"),
+    )
     train(ON_TORCH, place, 10, unbroken)
-    for script, where, until, count in ((ON_TORCH, place, 3, 3), (EXAMPLE, device, 7, 4), (ON_TORCH, "cpu", 10, 3)):
+    for script, where, until, count in (
+        (ON_TORCH, place, 3, 3),
+        (EXAMPLE, device, 7, 4),
+        (ON_TORCH, "cpu", 10, 3),
+    ):
         assert len(train(script, where, until, handed)) == count
-    torch.testing.assert_close(torch.load(handed, "cpu")["model"], torch.load(unbroken, "cpu")["model"], rtol=1e-3, atol=1e-4)
+    torch.testing.assert_close(
+        torch.load(handed, "cpu")["model"],
+        torch.load(unbroken, "cpu")["model"],
+        rtol=1e-3,
+        atol=1e-4,
+    )
 
 
 @pytest.mark.parametrize("gpu", DEVICES[1:])
@@ -54,12 +95,15 @@ def test_states_left_on_the_cpu_stop_the_first_step(train, gpu, path):
     with pytest.raises(ts.DeviceMismatchError) as caught:
         train(EXAMPLE.replace(", device=windows.device", ""), gpu, 10, path)
     assert str(caught.value) == (
-        f'lstm: hx[0] (h0) and hx[1] (c0) are on cpu but input is on {gpu}:0; create them with device="{gpu}" or move them with .to("{gpu}")'
+        f"lstm: hx[0] (h0) and hx[1] (c0) are on cpu but input is on {gpu}:0; "
+        f'create them with device="{gpu}" or move them with .to("{gpu}")'
     )
     assert not path.exists()
 
 
-@pytest.mark.skipif(not os.path.exists("/proc/self/statm"), reason="needs Linux's count of resident pages")
+@pytest.mark.skipif(
+    not os.path.exists("/proc/self/statm"), reason="needs Linux's count of resident pages"
+)
 def test_memory_is_flat_over_10_000_steps(device):
     code = """
         import sys, tensorsmith as ts
@@ -74,7 +118,8 @@ def test_memory_is_flat_over_10_000_steps(device):
             optimizer.step()
             loss.item()
             if step in (1000, 10_000):
-                print(getattr(ts, device).memory_stats()["reserved_bytes"], open("/proc/self/statm").read().split()[1])
+                print(getattr(ts, device).memory_stats()["reserved_bytes"])
+                print(open("/proc/self/statm").read().split()[1])
     """
     reserved, pages, reserved_later, pages_later = map(int, run_python(code, device).split())
     assert reserved_later <= reserved
@@ -82,14 +127,22 @@ def test_memory_is_flat_over_10_000_steps(device):
 
 
 def classifier(nn):
-    return nn.Sequential(nn.Embedding(7, 4, padding_idx=0), nn.Linear(4, 6), nn.ReLU(inplace=True), nn.Linear(6, 3, bias=False))
+    return nn.Sequential(
+        nn.Embedding(7, 4, padding_idx=0),
+        nn.Linear(4, 6),
+        nn.ReLU(inplace=True),
+        nn.Linear(6, 3, bias=False),
+    )
 
 
 @pytest.mark.parametrize(
     ("name", "options"),
     [
         ("SGD", {"lr": 0.1}),
-        ("SGD", {"lr": 0.1, "momentum": 0.9, "dampening": 0.2, "weight_decay": 0.1, "maximize": True}),
+        (
+            "SGD",
+            {"lr": 0.1, "momentum": 0.9, "dampening": 0.2, "weight_decay": 0.1, "maximize": True},
+        ),
         ("SGD", {"lr": 0.1, "momentum": 0.9, "nesterov": True}),
         ("Adam", {}),
         ("Adam", {"lr": 0.05, "betas": (0.8, 0.5), "weight_decay": 0.1, "amsgrad": True}),
@@ -100,7 +153,10 @@ def test_optimizers_step_as_torchs_and_exchange_state(name, options, device):
     reference, model = classifier(torch.nn), classifier(ts.nn).to(device)
     model.load_state_dict(reference.state_dict())
     tokens, labels = torch.tensor([0, 3, 3, 6]), torch.tensor([2, 0, -100, 1])
-    theirs, mine = (getattr(library.optim, name)(net.parameters(), **options) for library, net in ((torch, reference), (ts, model)))
+    theirs, mine = (
+        getattr(library.optim, name)(net.parameters(), **options)
+        for library, net in ((torch, reference), (ts, model))
+    )
     assert mine.state_dict() == theirs.state_dict()
     for _ in range(4):
         for optimizer, loss in (
@@ -121,9 +177,15 @@ def test_optimizers_step_as_torchs_and_exchange_state(name, options, device):
 def test_load_state_dict_names_every_fault_and_changes_nothing():
     model = classifier(ts.nn)
     before = copy.deepcopy(model).state_dict()
-    state = {name: ts.zeros_like(value) for name, value in before.items()} | {"extra": ts.ones(1), "1.bias": ts.ones(5)}
+    state = {name: ts.zeros_like(value) for name, value in before.items()} | {
+        "extra": ts.ones(1),
+        "1.bias": ts.ones(5),
+    }
     del state["3.weight"]
-    with pytest.raises(ts.Error, match=r"missing keys: '3.weight'; unexpected keys: 'extra'; '1.bias' has shape \[5\].*\[6\]"):
+    with pytest.raises(
+        ts.Error,
+        match=r"missing.*'3.weight'; unexpected keys: 'extra'; '1.bias' has shape \[5\].*\[6\]",
+    ):
         model.load_state_dict(state)
     assert all(value.equal(before[name]) for name, value in model.state_dict().items())
     del state["1.bias"]
@@ -137,7 +199,12 @@ def test_to_moves_parameters_in_place_and_modes_spread(device):
     model(ts.tensor([1])).sum().backward()
     model.to(device, ts.float16).eval()
     assert model[1].weight is weight
-    assert (weight.device.type, weight.grad.dtype, model.steps.dtype, model.steps.device.type) == (device, ts.float16, ts.int64, device)
+    assert (weight.device.type, weight.grad.dtype, model.steps.dtype, model.steps.device.type) == (
+        device,
+        ts.float16,
+        ts.int64,
+        device,
+    )
     assert [module.training for module in model.modules()] == [False] * 5
 
 

@@ -15,7 +15,9 @@ def random_step(generator, shape):
         return slice(*bounds, generator.choice([1, 1, 1, 2, 3]))
 
     index = [index_part(size) for size in shape[: pick(rank + 1)]]
-    index.insert(pick(len(index) + 1), generator.choice([None, None, ...]) if len(index) == rank else None)
+    index.insert(
+        pick(len(index) + 1), generator.choice([None, None, ...]) if len(index) == rank else None
+    )
     place = pick(-rank - 1, rank + 1)
     steps = [lambda t: t[tuple(index)]] * 3 + [lambda t: t.unsqueeze(place), lambda t: t.squeeze()]
     if rank:

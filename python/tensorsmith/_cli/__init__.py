@@ -12,19 +12,28 @@ from .. import _core
 from .._io.faults import printable
 from . import convert, diff, doctor, inspect, verify
 
-_EXIT_CODES = "Exit status: 0 if all is well, 1 if a check found something, 2 if the command could not run."
+_EXIT_CODES = (
+    "Exit status: 0 if all is well, 1 if a check found something, 2 if the command could not run."
+)
 
 
 def _parser() -> argparse.ArgumentParser:
     parser = argparse.ArgumentParser(
-        prog="tensorsmith", description="Works on PyTorch and safetensors checkpoints, running none of their code.", epilog=_EXIT_CODES
+        prog="tensorsmith",
+        description="Works on PyTorch and safetensors checkpoints, running none of their code.",
+        epilog=_EXIT_CODES,
     )
     parser.add_argument("--version", action="version", version=f"tensorsmith {_core.__version__}")
-    parser.add_argument("--cmake-dir", action="store_true", help="print the folder for CMake's tensorsmith_DIR")
+    parser.add_argument(
+        "--cmake-dir", action="store_true", help="print the folder for CMake's tensorsmith_DIR"
+    )
     commands = parser.add_subparsers(title="commands")
     for module in (inspect, verify, convert, diff, doctor):
         command = commands.add_parser(
-            module.__name__.rpartition(".")[2], help=module.__doc__, description=module.__doc__, epilog=_EXIT_CODES
+            module.__name__.rpartition(".")[2],
+            help=module.__doc__,
+            description=module.__doc__,
+            epilog=_EXIT_CODES,
         )
         module.add_arguments(command)
         command.set_defaults(run=module.run)
@@ -44,11 +53,13 @@ def main(argv: Sequence[str] | None = None) -> int:
         sys.stdout.reconfigure(errors="backslashreplace")
     try:
         with warnings.catch_warnings():
-            warnings.showwarning = lambda message, *_: _complain(f"warning: {message}")  # type: ignore[assignment]
+            warnings.showwarning = lambda message, *_: _complain(f"warning: {message}")
             status = int(arguments.run(arguments))
         sys.stdout.flush()
     except BrokenPipeError:
-        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())  # or Python's last flush fails too
+        os.dup2(
+            os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno()
+        )  # or Python's last flush fails too
         return 141
     except KeyboardInterrupt:
         return 130

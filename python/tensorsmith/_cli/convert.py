@@ -25,14 +25,28 @@ def _size(text: str) -> int:
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("source")
     parser.add_argument("destination")
-    parser.add_argument("--format", choices=("zip", "safetensors"), help="by default, from the destination's suffix")
-    parser.add_argument("--dtype", help="cast floating tensors, for example to bfloat16")
-    parser.add_argument("--device", default="cpu", help="the device that a zip's tensors are tagged with (default: cpu)")
     parser.add_argument(
-        "--select", action="append", default=[], metavar="PATTERN", help="keep only matching names, such as 'model.*'; repeatable"
+        "--format", choices=("zip", "safetensors"), help="by default, from the destination's suffix"
     )
-    parser.add_argument("--strip-prefix", default="", metavar="PREFIX", help="remove this from the start of names")
-    parser.add_argument("--max-shard-size", type=_size, metavar="SIZE", help="shard safetensors, for example at 5GB")
+    parser.add_argument("--dtype", help="cast floating tensors, for example to bfloat16")
+    parser.add_argument(
+        "--device",
+        default="cpu",
+        help="the device that a zip's tensors are tagged with (default: cpu)",
+    )
+    parser.add_argument(
+        "--select",
+        action="append",
+        default=[],
+        metavar="PATTERN",
+        help="keep only matching names, such as 'model.*'; repeatable",
+    )
+    parser.add_argument(
+        "--strip-prefix", default="", metavar="PREFIX", help="remove this from the start of names"
+    )
+    parser.add_argument(
+        "--max-shard-size", type=_size, metavar="SIZE", help="shard safetensors, for example at 5GB"
+    )
 
 
 def run(arguments: argparse.Namespace) -> int:
@@ -51,13 +65,24 @@ def run(arguments: argparse.Namespace) -> int:
             selected = checkpoint.load(*arguments.select)
             metadata = checkpoint.metadata
             if checkpoint.format not in ("safetensors", "sharded"):
-                print("tensorsmith: only tensors are kept, under their dotted names", file=sys.stderr)
-        content = {name.removeprefix(arguments.strip_prefix): tensor for name, tensor in selected.items()}
+                print(
+                    "tensorsmith: only tensors are kept, under their dotted names", file=sys.stderr
+                )
+        content = {
+            name.removeprefix(arguments.strip_prefix): tensor for name, tensor in selected.items()
+        }
         if len(content) != len(selected):
             raise ValueError("--strip-prefix would give two tensors one name; add --select")
     if is_zip:
         with reporting(True, "saving") as report:
             save_zip(content, arguments.destination, True, report, tag)
     else:
-        save(content, arguments.destination, format="safetensors", metadata=metadata, max_shard_size=arguments.max_shard_size, progress=True)
+        save(
+            content,
+            arguments.destination,
+            format="safetensors",
+            metadata=metadata,
+            max_shard_size=arguments.max_shard_size,
+            progress=True,
+        )
     return 0

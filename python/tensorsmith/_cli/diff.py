@@ -17,7 +17,9 @@ from .common import as_reals, pieces, with_progress
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("first")
     parser.add_argument("second")
-    parser.add_argument("--atol", type=float, default=0.0, help="ignore differences up to this size")
+    parser.add_argument(
+        "--atol", type=float, default=0.0, help="ignore differences up to this size"
+    )
 
 
 def _largest_difference(first: Tensor, second: Tensor) -> float:
@@ -25,10 +27,12 @@ def _largest_difference(first: Tensor, second: Tensor) -> float:
     for a, b in zip(pieces(first), pieces(second), strict=True):
         if a.dtype is b.dtype and a.view(DTYPES["uint8"]).equal(b.view(DTYPES["uint8"])):
             continue
-        if a.dtype.is_complex != b.dtype.is_complex or (a.dtype is not b.dtype and not (a.dtype._is_numeric and b.dtype._is_numeric)):
+        if a.dtype.is_complex != b.dtype.is_complex or (
+            a.dtype is not b.dtype and not (a.dtype._is_numeric and b.dtype._is_numeric)
+        ):
             return math.inf
         x, y = as_reals(a), as_reals(b)
-        gaps = where((x == y) | ((x != x) & (y != y)), 0, (x - y).abs())  # noqa: PLR0124
+        gaps = where((x == y) | ((x != x) & (y != y)), 0, (x - y).abs())
         gap = float(gaps.max()) if len(gaps) else 0.0
         # Large integers can differ and still round to the same float.
         at_least = a.dtype is b.dtype and a.dtype._name.endswith("int64")
@@ -36,7 +40,9 @@ def _largest_difference(first: Tensor, second: Tensor) -> float:
     return largest
 
 
-def _differences(first: lazy.Checkpoint, second: lazy.Checkpoint, name: str, atol: float) -> list[str]:
+def _differences(
+    first: lazy.Checkpoint, second: lazy.Checkpoint, name: str, atol: float
+) -> list[str]:
     a, b = first.get_slice(name), second.get_slice(name)
     found = [] if a.dtype is b.dtype else [f"dtype {a.dtype._name} against {b.dtype._name}"]
     if a.shape != b.shape:

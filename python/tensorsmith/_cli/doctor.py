@@ -57,8 +57,19 @@ def _cast(x: Tensor) -> _Results:
 def _elementwise(x: Tensor) -> _Results:
     special = tensor([0.0, 100.0, -100.0, float("inf"), float("nan")], device=x.device)
     whole = (x * 100).long()
-    functions = [(v.exp(), v.abs().log(), v.abs().sqrt(), v.tanh(), v.sigmoid(), v.isfinite()) for v in (x, special)]
-    return [*functions[0], *functions[1], x / 3 + x.abs() ** 1.5, x.clamp(-1, 1), whole // 7, whole % 7, x.bfloat16() * 2]
+    functions = [
+        (v.exp(), v.abs().log(), v.abs().sqrt(), v.tanh(), v.sigmoid(), v.isfinite())
+        for v in (x, special)
+    ]
+    return [
+        *functions[0],
+        *functions[1],
+        x / 3 + x.abs() ** 1.5,
+        x.clamp(-1, 1),
+        whole // 7,
+        whole % 7,
+        x.bfloat16() * 2,
+    ]
 
 
 def _reductions(x: Tensor) -> _Results:
@@ -69,7 +80,13 @@ def _reductions(x: Tensor) -> _Results:
 def _products(x: Tensor) -> _Results:
     whole = (x * 3).long()
     small = whole.clamp(-1, 1)
-    return [x @ x.T, x[1:].T @ x[1:], small.half() @ small.half().T, small.bfloat16() @ small.bfloat16().T, whole @ whole.T]
+    return [
+        x @ x.T,
+        x[1:].T @ x[1:],
+        small.half() @ small.half().T,
+        small.bfloat16() @ small.bfloat16().T,
+        whole @ whole.T,
+    ]
 
 
 def _rows(x: Tensor) -> _Results:
@@ -86,7 +103,10 @@ def _lstm(x: Tensor) -> _Results:
     from ..nn import LSTM
 
     model = LSTM(5, 7, num_layers=2, bidirectional=True, device=x.device)
-    inputs = [randn(*shape, device=x.device, requires_grad=True) for shape in ((6, 3, 5), (4, 3, 7), (4, 3, 7))]
+    inputs = [
+        randn(*shape, device=x.device, requires_grad=True)
+        for shape in ((6, 3, 5), (4, 3, 7), (4, 3, 7))
+    ]
     output, (h_n, c_n) = model(inputs[0], inputs[1:])
     ((output * output).sum() + h_n.sum() + (c_n * c_n).sum()).backward()
     return [output, h_n, c_n, *_gradients([*inputs, *model.parameters()])]
@@ -130,7 +150,9 @@ def _outcome(check: Callable[[Tensor], _Results], device: str) -> str:
         return [result.detach().cpu().double() for result in check(randn(37, 45).to(place))]
 
     try:
-        for number, (got, wanted) in enumerate(zip(results_on(device), results_on("cpu"), strict=True)):
+        for number, (got, wanted) in enumerate(
+            zip(results_on(device), results_on("cpu"), strict=True)
+        ):
             if got.shape != wanted.shape or not got.allclose(wanted, 1e-4, 1e-4, equal_nan=True):
                 return f"FAILED: result {number} differs from the cpu's"
     except (_core.Error, OSError, TypeError, ValueError) as failure:
@@ -139,7 +161,10 @@ def _outcome(check: Callable[[Tensor], _Results], device: str) -> str:
 
 
 def run(arguments: argparse.Namespace) -> int:
-    print(f"tensorsmith {_core.__version__}, Python {platform.python_version()}, {platform.platform()}")
+    print(
+        f"tensorsmith {_core.__version__}, Python {platform.python_version()}, "
+        f"{platform.platform()}"
+    )
     failures = 0
     for kind in ("cpu", "mps", "cuda"):
         if (why := _core.why_unavailable(kind)) is not None:
@@ -151,7 +176,11 @@ def run(arguments: argparse.Namespace) -> int:
                 started = time.perf_counter()
                 outcome = _outcome(check, device)
                 failures += outcome != "ok"
-                timing = "" if _core.is_simulated(kind) else f" ({time.perf_counter() - started:.2f} s)"
+                timing = (
+                    "" if _core.is_simulated(kind) else f" ({time.perf_counter() - started:.2f} s)"
+                )
                 print(f"  {name:<17} {outcome}{timing}", flush=True)
-    print(f"{failures} checks failed; please report this output" if failures else "All checks passed")
+    print(
+        f"{failures} checks failed; please report this output" if failures else "All checks passed"
+    )
     return int(failures > 0)

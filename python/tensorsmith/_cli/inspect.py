@@ -57,7 +57,14 @@ def _tree_rows(tensors: list[dict[str, Any]]) -> Iterator[list[str]]:
         owner = tensor["shares_storage_with"]
         sharing = "" if owner is None else printable(f"shares storage with {owner}")
         size = byte_size(tensor["bytes"])
-        yield ["  " * len(groups) + leaf, str(tensor["shape"]), tensor["dtype"], size, printable(tensor["device"]), sharing]
+        yield [
+            "  " * len(groups) + leaf,
+            str(tensor["shape"]),
+            tensor["dtype"],
+            size,
+            printable(tensor["device"]),
+            sharing,
+        ]
 
 
 def run(arguments: argparse.Namespace) -> int:
@@ -67,9 +74,15 @@ def run(arguments: argparse.Namespace) -> int:
         print(json.dumps(described, indent=2).replace("\x7f", "\\u007f"))
         return 0
     count, size = len(described["tensors"]), byte_size(described["storage_bytes"])
-    print(f"{printable(arguments.file)}: {described['format']}, {count} tensor{'s' * (count != 1)}, {size}")
+    print(
+        f"{printable(arguments.file)}: {described['format']}, {count} tensor{'s' * (count != 1)}, "
+        f"{size}"
+    )
     rows = list(_tree_rows(described["tensors"]))
-    widths = [min(48, max(map(len, column))) for column in zip(*(row for row in rows if len(row) > 1), strict=True)]
+    widths = [
+        min(48, max(map(len, column)))
+        for column in zip(*(row for row in rows if len(row) > 1), strict=True)
+    ]
     for row in rows:
         print(("  " + "  ".join(map(str.ljust, row, widths))).rstrip())
     for key, value in described["metadata"].items():

@@ -14,7 +14,9 @@ from .common import as_reals, pieces, with_progress
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("file")
-    parser.add_argument("--strict", action="store_true", help="fail on any all-zero tensor, not only when all are")
+    parser.add_argument(
+        "--strict", action="store_true", help="fail on any all-zero tensor, not only when all are"
+    )
 
 
 def _findings(tensor: Tensor) -> list[str]:
@@ -25,7 +27,7 @@ def _findings(tensor: Tensor) -> list[str]:
     for values in map(as_reals, pieces(tensor)):
         nonzeros += bool(values.any())
         if not values.isfinite().all():
-            nans += int((values != values).sum())  # noqa: PLR0124
+            nans += int((values != values).sum())
             infinities += int((values.abs() == float("inf")).sum())
     counted = {f"{nans} NaN": nans, f"{infinities} Inf": infinities, "all zero": not nonzeros}
     return [finding for finding, present in counted.items() if present]
@@ -37,8 +39,15 @@ def run(arguments: argparse.Namespace) -> int:
             checked, unchecked = check_checksums(checkpoint._archive.storages, True)
         with lazy.open(arguments.file, verify=False) as checkpoint:
             described = {name: checkpoint.get_slice(name) for name in checkpoint}
-            names = [name for name, entry in described.items() if entry.location != "meta" and entry.shape.numel()]
-            findings = {name: _findings(checkpoint[name]) for name in with_progress(checkpoint, names, "examining")}
+            names = [
+                name
+                for name, entry in described.items()
+                if entry.location != "meta" and entry.shape.numel()
+            ]
+            findings = {
+                name: _findings(checkpoint[name])
+                for name in with_progress(checkpoint, names, "examining")
+            }
     except CheckpointError as fault:
         print(printable(f"FAILED: {fault}"))
         return 1
@@ -49,7 +58,8 @@ def run(arguments: argparse.Namespace) -> int:
     not_finite = sum(map(bool, findings.values())) - zero
     failed = not_finite > 0 or (zero > 0 and (arguments.strict or zero == len(findings)))
     print(
-        f"{'FAILED' if failed else 'OK'}: {len(findings)} tensors, {not_finite} not finite, {zero} all zero; "
+        f"{'FAILED' if failed else 'OK'}: {len(findings)} tensors, {not_finite} not finite, "
+        f"{zero} all zero; "
         f"{checked} checksums match, and {unchecked} storages have none"
     )
     return int(failed)

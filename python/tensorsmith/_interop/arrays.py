@@ -31,8 +31,12 @@ def to_mlx(tensor: Tensor) -> Any:
     if tensor.numel() == 0:
         return mx.zeros(tensor.shape, dtype)
     # As bits, since MLX would round float64 and cannot read NumPy's bfloat16.
-    bits = tensor.cpu().contiguous().view(-1).view(DTYPES[f"uint{8 * min(tensor.element_size(), 8)}"])
-    return mx.view(mx.array(bits.numpy()), dtype, stream=mx.cpu).reshape(tensor.shape, stream=mx.cpu)
+    bits = (
+        tensor.cpu().contiguous().view(-1).view(DTYPES[f"uint{8 * min(tensor.element_size(), 8)}"])
+    )
+    return mx.view(mx.array(bits.numpy()), dtype, stream=mx.cpu).reshape(
+        tensor.shape, stream=mx.cpu
+    )
 
 
 def to_jax(tensor: Tensor) -> Any:

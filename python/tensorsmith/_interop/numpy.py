@@ -13,7 +13,9 @@ from .._types import DTYPES
 
 def _numpy_dtype(dtype: _types.dtype) -> Any:
     if not dtype._is_numeric or dtype is DTYPES["complex32"]:
-        raise TypeError(f"NumPy has no {dtype._name}; cast it with .to(), or take its bits with .view()")
+        raise TypeError(
+            f"NumPy has no {dtype._name}; cast it with .to(), or take its bits with .view()"
+        )
     if dtype._name.startswith(("bfloat", "float8")):
         import ml_dtypes
 

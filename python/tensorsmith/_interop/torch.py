@@ -29,11 +29,14 @@ def bytes_to_torch(storage: _core.Storage) -> Any:
     if device.type == "meta" or storage.nbytes() == 0:
         return torch.empty(storage.nbytes(), dtype=torch.uint8, device=str(device))
     flat = flat_view(storage, _BYTE)
-    if device.type == "cpu" or (_can_share(device.type) and getattr(torch, device.type).is_available()):
+    if device.type == "cpu" or (
+        _can_share(device.type) and getattr(torch, device.type).is_available()
+    ):
         return torch.from_dlpack(_core.to_dlpack(flat, False))
     if not getattr(torch, device.type).is_available():
         raise _core.DeviceUnavailableError(
-            f"this PyTorch cannot use {device}; load with map_location='cpu', or install a build that can"
+            f"this PyTorch cannot use {device}; load with map_location='cpu', "
+            "or install a build that can"
         )
     return torch.from_dlpack(flat.cpu()).to(str(device))
 
@@ -54,12 +57,18 @@ def storage_from_torch(storage: Any) -> _core.Storage:
     flat = torch.empty(0, dtype=torch.uint8, device=storage.device).set_(storage)
     # Before 2.12, buffers on mps are Private.
     private = flat.device.type == "mps" and torch.__version__ < "2.12"
-    return from_dlpack(flat if _can_share(flat.device.type) and not private else flat.cpu())._storage()
+    return from_dlpack(
+        flat if _can_share(flat.device.type) and not private else flat.cpu()
+    )._storage()
 
 
 def from_torch(tensor: Any) -> Tensor:
     tensor = tensor.detach().resolve_conj().resolve_neg()
     if tensor.layout != torch.strided or tensor.is_quantized or tensor.is_nested:
-        raise TypeError("a sparse, quantized or nested tensor is not one array; make it dense first")
+        raise TypeError(
+            "a sparse, quantized or nested tensor is not one array; make it dense first"
+        )
     storage = storage_from_torch(tensor.untyped_storage())
-    return _core.view_storage(storage, as_dtype(tensor.dtype), tensor.shape, tensor.stride(), tensor.storage_offset())
+    return _core.view_storage(
+        storage, as_dtype(tensor.dtype), tensor.shape, tensor.stride(), tensor.storage_offset()
+    )

@@ -24,7 +24,9 @@ class Allowed(dict[str, Any]):
             elif hasattr(entry, "__qualname__"):
                 self[f"{entry.__module__}.{entry.__qualname__}"] = entry
             else:
-                raise TypeError(f"allow takes classes, functions, names and (class, name) pairs, not {entry!r}")
+                raise TypeError(
+                    f"allow takes classes, functions, names and (class, name) pairs, not {entry!r}"
+                )
 
     def resolve(self, named: Global) -> Any:
         if self[named.path] is None:
@@ -33,12 +35,18 @@ class Allowed(dict[str, Any]):
         return self[named.path]
 
 
-def build_allowed(node: Call, realize: Callable[[Any], Any], remember: Callable[[Any, Any], Any]) -> Any:
+def build_allowed(
+    node: Call, realize: Callable[[Any], Any], remember: Callable[[Any, Any], Any]
+) -> Any:
     """Does what pickle would."""
     callee, args, kwargs = realize(node.callee), realize(node.args), realize(node.kwargs) or {}
     made = remember(node, callee.__new__(callee, *args, **kwargs) if node.is_new else callee(*args))
-    is_ours = any(made is arg for arg in args) or type(made).__module__.startswith("tensorsmith._types")
-    if (isinstance(made, type) or is_ours) and (node.state is not None or node.items or node.elements):
+    is_ours = any(made is arg for arg in args) or type(made).__module__.startswith(
+        "tensorsmith._types"
+    )
+    if (isinstance(made, type) or is_ours) and (
+        node.state is not None or node.items or node.elements
+    ):
         raise Damaged(f"its pickle tries to alter what {shown(node.callee.path)} returns")
     for element in node.elements:
         made.append(realize(element))

@@ -51,7 +51,9 @@ def _parse_input(file: Input, verify: bool, is_shard: bool = False) -> Archive:
                 archive.format = "legacy"
                 archive.root, archive.end = read_stream(archive, file)
         elif file.path is None or is_shard:
-            raise CheckpointError(f"{file.name} is JSON, not weights; if it is a shard index, load it by its path")
+            raise CheckpointError(
+                f"{file.name} is JSON, not weights; if it is a shard index, load it by its path"
+            )
         else:
             _read_shards(archive, file.path, verify)
     return archive
@@ -63,7 +65,10 @@ def _read_safetensors(archive: Archive, file: Input) -> None:
     for name, dtype, shape, strides, offset, size in entries:
         stored = StoredBytes(Extent(file, offset, size, f"tensor '{shown(name)}'"), dtype, "cpu")
         archive.storages.append(stored)
-        archive.root.items += name, StoredTensor(StorageView(stored, dtype, 0, size), dtype, 0, shape, strides)
+        archive.root.items += (
+            name,
+            StoredTensor(StorageView(stored, dtype, 0, size), dtype, 0, shape, strides),
+        )
         archive.budget.earn(len(name) + 40)
 
 
@@ -82,7 +87,9 @@ def _read_shards(archive: Archive, index: str, verify: bool) -> None:
     for name, file in weights.items():
         key = os.path.normpath(file)
         if key not in shards:
-            shard = _parse_input(open_path(os.path.join(os.path.dirname(index), file)), verify, True)
+            shard = _parse_input(
+                open_path(os.path.join(os.path.dirname(index), file)), verify, True
+            )
             archive.storages += shard.storages
             archive.metadata |= shard.metadata
             archive.budget.absorb(shard.budget)

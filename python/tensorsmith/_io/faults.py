@@ -11,7 +11,14 @@ from .._limits import limits
 from .python_objects import NotPlain
 
 # What unchecked values from a file make Python raise.
-_SYMPTOMS = (ArithmeticError, AttributeError, LookupError, TypeError, ValueError, struct.error)
+_SYMPTOMS: tuple[type[Exception], ...] = (
+    ArithmeticError,
+    AttributeError,
+    LookupError,
+    TypeError,
+    ValueError,
+    struct.error,
+)
 
 
 class Damaged(Exception):
@@ -37,6 +44,7 @@ def blameless() -> Iterator[None]:
 
 @contextlib.contextmanager
 def blaming(file: str, *symptoms: type[Exception]) -> Iterator[None]:
+    faults: tuple[type[Exception], ...] = (Damaged, NotPlain, *_SYMPTOMS, *symptoms)
     try:
         yield
     except _Blameless as passed:
@@ -44,18 +52,29 @@ def blaming(file: str, *symptoms: type[Exception]) -> Iterator[None]:
     except OverLimit as fault:
         what, limit = fault.args
         raise CheckpointError(
-            f"{file} {what}; if you trust it, raise tensorsmith.limits.{limit} (now {getattr(limits, limit)})"
+            f"{file} {what}; if you trust it, "
+            f"raise tensorsmith.limits.{limit} (now {getattr(limits, limit)})"
         ) from None
     except RecursionError:
-        raise CheckpointError(f"{file} nests too deeply; if you trust it, raise sys.setrecursionlimit") from None
-    except (Damaged, NotPlain, *_SYMPTOMS, *symptoms) as fault:
-        detail = str(fault) if isinstance(fault, Damaged) else f"it is malformed ({shown(str(fault))})"
-        raise CheckpointError(f"{file} is damaged: {detail}; download or copy the file again") from fault
+        raise CheckpointError(
+            f"{file} nests too deeply; if you trust it, raise sys.setrecursionlimit"
+        ) from None
+    except faults as fault:
+        detail = (
+            str(fault) if isinstance(fault, Damaged) else f"it is malformed ({shown(str(fault))})"
+        )
+        raise CheckpointError(
+            f"{file} is damaged: {detail}; download or copy the file again"
+        ) from fault
 
 
 def printable(text: str) -> str:
     """Text from a file, with anything that could act on a terminal escaped."""
-    return text if text.isprintable() else "".join(c if c.isprintable() else ascii(c)[1:-1] for c in text)
+    return (
+        text
+        if text.isprintable()
+        else "".join(c if c.isprintable() else ascii(c)[1:-1] for c in text)
+    )
 
 
 def shown(text: str) -> str:

@@ -51,7 +51,9 @@ class Reading(Framework):
         held = self._reader.storages[view.stored]
         if view.size == held.nbytes():
             return held
-        return flat_view(held, DTYPES["uint8"])[view.start : view.start + view.size].clone()._storage()
+        return (
+            flat_view(held, DTYPES["uint8"])[view.start : view.start + view.size].clone()._storage()
+        )
 
     def storage(self, view: StorageView) -> Any:
         return wrap_storage(self._bytes_of(view), view.dtype)
@@ -70,7 +72,12 @@ class Native(Reading):
 
     def tensor(self, node: StoredTensor, subclass: Any) -> Any:
         tensor = self._reader.tensor(node)
-        if self._restores_arrays and node.stored and node.stored.is_array and tensor.device.type == "cpu":
+        if (
+            self._restores_arrays
+            and node.stored
+            and node.stored.is_array
+            and tensor.device.type == "cpu"
+        ):
             return tensor.numpy()
         if node.is_parameter:
             tensor.__class__ = Parameter
@@ -95,7 +102,9 @@ class Converted(Reading):
 def default_location(framework: str | None) -> str | None:
     """Where storages go if there is no map_location. None follows their tags."""
     if framework not in FRAMEWORKS:
-        raise ValueError(f"framework is one of {', '.join(map(repr, FRAMEWORKS))}, not {framework!r}")
+        raise ValueError(
+            f"framework is one of {', '.join(map(repr, FRAMEWORKS))}, not {framework!r}"
+        )
     if framework == "mlx":
         return "mps" if _core.device_count("mps") and not _core.is_simulated("mps") else "cpu"
     return "cpu" if framework == "numpy" else None
@@ -110,4 +119,6 @@ def framework_named(name: str | None, reader: Reader) -> Framework:
         return Torch(reader)
     from .._interop import arrays
 
-    return Converted(reader, {"numpy": arrays.to_numpy, "mlx": arrays.to_mlx, "jax": arrays.to_jax}[str(name)])
+    return Converted(
+        reader, {"numpy": arrays.to_numpy, "mlx": arrays.to_mlx, "jax": arrays.to_jax}[str(name)]
+    )

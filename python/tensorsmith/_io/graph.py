@@ -52,7 +52,9 @@ class Call:
 
     __slots__ = ("args", "callee", "elements", "is_new", "items", "kwargs", "state")
 
-    def __init__(self, callee: Any, args: tuple[Any, ...], is_new: bool = False, kwargs: Any = None) -> None:
+    def __init__(
+        self, callee: Any, args: tuple[Any, ...], is_new: bool = False, kwargs: Any = None
+    ) -> None:
         self.callee = callee
         self.args = args
         self.is_new = is_new
@@ -78,7 +80,13 @@ class Extent:
     __slots__ = ("crc", "deflated_size", "file", "label", "offset", "size")
 
     def __init__(
-        self, file: Input, offset: int, size: int, label: str, crc: int | None = None, deflated_size: int | None = None
+        self,
+        file: Input,
+        offset: int,
+        size: int,
+        label: str,
+        crc: int | None = None,
+        deflated_size: int | None = None,
     ) -> None:
         self.file = file
         self.offset = offset
@@ -90,13 +98,34 @@ class Extent:
     def as_range(self, into: _core.Storage | None = None, verify: bool = True) -> _core.Range:
         """All of these bytes, for `read_ranges`. With no storage they are only checked."""
         crc = self.crc if verify else None
-        return self.file.source, self.offset, self.size, self.label, into, 0, crc, self.deflated_size, 1, None
+        return (
+            self.file.source,
+            self.offset,
+            self.size,
+            self.label,
+            into,
+            0,
+            crc,
+            self.deflated_size,
+            1,
+            None,
+        )
 
 
 class StoredBytes:
     """One storage of a file."""
 
-    __slots__ = ("dtype", "extent", "guard", "is_array", "is_big_endian", "location", "pieces", "references", "tensors")
+    __slots__ = (
+        "dtype",
+        "extent",
+        "guard",
+        "is_array",
+        "is_big_endian",
+        "location",
+        "pieces",
+        "references",
+        "tensors",
+    )
 
     def __init__(self, extent: Extent, dtype: _types.dtype, location: str) -> None:
         self.extent = extent
@@ -137,7 +166,9 @@ class StoredTensor:
     subclass: Any = None
     state: Any = None
 
-    def __init__(self, view: StorageView | None, dtype: _types.dtype, offset: int, shape: Any, strides: Any) -> None:
+    def __init__(
+        self, view: StorageView | None, dtype: _types.dtype, offset: int, shape: Any, strides: Any
+    ) -> None:
         shape = plain_sizes(shape)
         strides = plain_sizes(strides)
         extent = _core.extent(shape, strides, offset)

@@ -41,10 +41,13 @@ class TensorSlice:
 
     def __getitem__(self, key: Any) -> Any:
         node = self._checkpoint._node(self._name)
-        return self._checkpoint._read({self._name: viewed_as(node, as_meta(node)[key])}, exactly=True)[self._name]
+        return self._checkpoint._read(
+            {self._name: viewed_as(node, as_meta(node)[key])}, exactly=True
+        )[self._name]
 
     def __repr__(self) -> str:
-        return f"<TensorSlice {self._name!r}: {self.dtype._name} {list(self.shape)}, saved on {self.location!r}>"
+        described = f"{self.dtype._name} {list(self.shape)}, saved on {self.location!r}"
+        return f"<TensorSlice {self._name!r}: {described}>"
 
 
 class Checkpoint(Mapping[str, Any]):
@@ -55,17 +58,28 @@ class Checkpoint(Mapping[str, Any]):
     """
 
     def __init__(
-        self, f: FileLike, map_location: MapLocation, framework: str | None, dtype: Any, mmap: bool, verify: bool, progress: Progress
+        self,
+        f: FileLike,
+        map_location: MapLocation,
+        framework: str | None,
+        dtype: Any,
+        mmap: bool,
+        verify: bool,
+        progress: Progress,
     ) -> None:
         fallback = default_location(framework)
         self._framework = framework or "tensorsmith"
         self._options = floating_dtype(dtype), mmap, verify
         self._progress = progress
         self._archive = archive = parse(f, verify)
-        self._placement = Placement(fallback if map_location is None else map_location, archive.name)
+        self._placement = Placement(
+            fallback if map_location is None else map_location, archive.name
+        )
         realizer = Realizer(Framework(), Allowed(()), archive.budget)
         with blaming(archive.name):
-            self._nodes: dict[str, StoredTensor] | None = tensors_by_name(realizer.realize(archive.root), budget=archive.budget)
+            self._nodes: dict[str, StoredTensor] | None = tensors_by_name(
+                realizer.realize(archive.root), budget=archive.budget
+            )
         self.format = archive.format
         self.metadata = archive.metadata
         self.foreign_names = sorted(realizer.foreign_names)
@@ -79,7 +93,11 @@ class Checkpoint(Mapping[str, Any]):
         nodes = self._open_nodes()
         chosen = set() if patterns else set(nodes)
         for pattern in patterns:
-            matches = [pattern] if pattern in nodes else [name for name in nodes if fnmatch.fnmatchcase(name, pattern)]
+            matches = (
+                [pattern]
+                if pattern in nodes
+                else [name for name in nodes if fnmatch.fnmatchcase(name, pattern)]
+            )
             chosen.update(matches or [self._missing(pattern)])
         return self._read({name: node for name, node in nodes.items() if name in chosen})
 
@@ -107,11 +125,14 @@ class Checkpoint(Mapping[str, Any]):
         self.close()
 
     def __repr__(self) -> str:
-        return f"<Checkpoint {self._archive.name}: {'closed' if self._nodes is None else f'{len(self)} tensors'}>"
+        state = "closed" if self._nodes is None else f"{len(self)} tensors"
+        return f"<Checkpoint {self._archive.name}: {state}>"
 
     def _open_nodes(self) -> dict[str, StoredTensor]:
         if self._nodes is None:
-            raise ValueError(f"{self._archive.name} has been closed; read it inside the `with` block")
+            raise ValueError(
+                f"{self._archive.name} has been closed; read it inside the `with` block"
+            )
         return self._nodes
 
     def _node(self, name: str) -> StoredTensor:
@@ -128,19 +149,27 @@ class Checkpoint(Mapping[str, Any]):
         for name, node in nodes.items():
             # Most of a storage is worth reading whole, which verifies it and keeps its sharing.
             stored = node.stored
-            if stored and stored.extent.deflated_size is None and needed[stored] * (1 if exactly else 2) < stored.extent.size:
+            if (
+                stored
+                and stored.extent.deflated_size is None
+                and needed[stored] * (1 if exactly else 2) < stored.extent.size
+            ):
                 nodes[name] = self._in_pieces(name, node, stored)
         reader = Reader(self._placement, *self._options)
         framework = framework_named(self._framework, reader)
-        reader.read(dict.fromkeys(node.stored for node in nodes.values() if node.stored), self._progress)
+        reader.read(
+            dict.fromkeys(node.stored for node in nodes.values() if node.stored), self._progress
+        )
         with blaming(self._archive.name):
             return {name: framework.tensor(node, None) for name, node in nodes.items()}
 
     def _in_pieces(self, name: str, node: StoredTensor, stored: StoredBytes) -> StoredTensor:
         if self._options[-1] and stored.extent.crc is not None and node.extent:
             warnings.warn(
-                f"'{shown(name)}' was read unverified, as it is only a part of {stored.extent.label} "
-                f"in {self._archive.name}; pass verify=False to accept that, or run `tensorsmith verify`",
+                f"'{shown(name)}' was read unverified, "
+                f"as it is only a part of {stored.extent.label} "
+                f"in {self._archive.name}; pass verify=False to accept that, "
+                "or run `tensorsmith verify`",
                 UnverifiedReadWarning,
                 stacklevel=4,
             )

@@ -40,7 +40,9 @@ def read_stream(archive: Archive, file: Input) -> tuple[Any, int]:
     tables: list[StorageTable] = []
 
     def start_attempt() -> PersistentLoad:
-        tables[:] = [StorageTable(archive, lambda key, size: Extent(file, 0, size, f"storage {shown(key)}"))]
+        tables[:] = [
+            StorageTable(archive, lambda key, size: Extent(file, 0, size, f"storage {shown(key)}"))
+        ]
         return tables[0].resolve
 
     root, at = read_pickle(file, at, archive, start_attempt, _FIRST_GUESS)
@@ -62,7 +64,9 @@ def _place(stored: StoredBytes, at: int) -> int:
     extent.offset = at + _COUNT.size
     # The count before the data is checked in the same pass as the data, by its CRC.
     count = _COUNT.pack(extent.size // stored.dtype.itemsize)
-    stored.guard = Extent(extent.file, at, _COUNT.size, f"the size of {extent.label}", zlib.crc32(count))
+    stored.guard = Extent(
+        extent.file, at, _COUNT.size, f"the size of {extent.label}", zlib.crc32(count)
+    )
     return extent.offset + extent.size
 
 
@@ -88,14 +92,17 @@ class TarReader:
             raise Damaged(f"its tar is cut short or unreadable ({shown(str(fault))})") from fault
         if not {"storages", "tensors", "pickle"} <= starts.keys():
             raise CheckpointError(
-                f"{self._file.name} is a tar archive, but not PyTorch's; unpack it, and load the checkpoint that it holds"
+                f"{self._file.name} is a tar archive, but not PyTorch's; unpack it, "
+                "and load the checkpoint that it holds"
             )
         self._at = starts["storages"]
         self._read_storages()
         self._at = starts["tensors"]
         for _ in range(whole_number(self._pickle())):
             self._read_tensor()
-        return read_pickle(self._file, starts["pickle"], self._archive, lambda: self._resolve, _FIRST_GUESS)[0]
+        return read_pickle(
+            self._file, starts["pickle"], self._archive, lambda: self._resolve, _FIRST_GUESS
+        )[0]
 
     def _resolve(self, identifier: Any) -> Any:
         return identifier[0] if type(identifier) is tuple else self._objects[int(identifier)]
@@ -124,7 +131,10 @@ class TarReader:
             root = self._objects[whole_number(root_key)]
             width = root.dtype.itemsize
             self._objects[whole_number(key)] = StorageView(
-                root.stored, root.dtype, root.start + whole_number(start) * width, whole_number(count) * width
+                root.stored,
+                root.dtype,
+                root.start + whole_number(start) * width,
+                whole_number(count) * width,
             )
 
     def _read_tensor(self) -> None:
@@ -133,4 +143,6 @@ class TarReader:
         rank = self._numbers(1)[0] & 0xFFFFFFFF
         numbers = self._numbers(2 * rank + 1)
         shape, strides = numbers[:rank], numbers[rank:-1]
-        self._objects[whole_number(key)] = StoredTensor(view, view.dtype, numbers[-1], shape, strides)
+        self._objects[whole_number(key)] = StoredTensor(
+            view, view.dtype, numbers[-1], shape, strides
+        )

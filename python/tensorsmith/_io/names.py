@@ -25,7 +25,9 @@ def _module_children(attributes: dict[Any, Any], only_state: bool) -> _Children:
             if not isinstance(skipped, set) or name not in skipped:
                 yield name, child
     if not only_state:
-        yield from ((name, child) for name, child in attributes.items() if name not in MODULE_TABLES)
+        yield from (
+            (name, child) for name, child in attributes.items() if name not in MODULE_TABLES
+        )
 
 
 def _children(value: Any, only_state: bool) -> _Children:
@@ -90,7 +92,9 @@ class _Namer:
         self.found[unique] = tensor
 
 
-def tensors_by_name(root: Any, only_state: bool = False, budget: Budget | None = None) -> dict[str, Any]:
+def tensors_by_name(
+    root: Any, only_state: bool = False, budget: Budget | None = None
+) -> dict[str, Any]:
     """With `only_state`, a module gives just what its state_dict would."""
     namer = _Namer(only_state, budget or Budget(10_000_000))
     namer.visit("", root)

@@ -31,7 +31,9 @@ def _dtype(code: Any, state: Any) -> Any:
     elif names is not None:
         formats = [_checked(fields[name][0]) for name in expect(names, str)]
         offsets = [fields[name][1] for name in names]
-        dtype = np.dtype({"names": names, "formats": formats, "offsets": offsets, "itemsize": state[5]})
+        dtype = np.dtype(
+            {"names": names, "formats": formats, "offsets": offsets, "itemsize": state[5]}
+        )
     if dtype.hasobject and code[0] != "O":
         raise NotPlain
     return dtype.newbyteorder(order) if order == ">" else dtype
@@ -83,7 +85,9 @@ def array_as_stored(archive: Archive, node: Any) -> StoredTensor:
     array = _array(content, dtype, shape, "F" if is_fortran else "C", archive.budget)
     array = array.astype(dtype.newbyteorder("="), order="C")
     element = as_dtype(array.dtype)
-    stored = StoredBytes(Extent(of_bytes(array.tobytes(), archive.name), 0, array.nbytes, "an array"), element, "cpu")
+    stored = StoredBytes(
+        Extent(of_bytes(array.tobytes(), archive.name), 0, array.nbytes, "an array"), element, "cpu"
+    )
     archive.storages.append(stored)
     strides = [stride // array.itemsize for stride in array.strides]
     return StoredTensor(StorageView(stored, element, 0, array.nbytes), element, 0, shape, strides)

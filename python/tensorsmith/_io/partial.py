@@ -14,13 +14,19 @@ _SHORTEST_GAP = 4096
 
 def as_meta(node: StoredTensor) -> Tensor:
     size = (node.offset + node.extent) * node.dtype.itemsize
-    return _core.view_storage(_core.Storage(size, "meta"), node.dtype, node.shape, node.strides, node.offset)
+    return _core.view_storage(
+        _core.Storage(size, "meta"), node.dtype, node.shape, node.strides, node.offset
+    )
 
 
 def viewed_as(node: StoredTensor, view: Tensor) -> StoredTensor:
     """Another view of the node's storage."""
     other = node.copy()
-    other.shape, other.strides, other.offset = tuple(view.shape), view.stride(), view.storage_offset()
+    other.shape, other.strides, other.offset = (
+        tuple(view.shape),
+        view.stride(),
+        view.storage_offset(),
+    )
     other.extent = _core.extent(other.shape, other.strides, other.offset)
     return other
 
@@ -28,7 +34,9 @@ def viewed_as(node: StoredTensor, view: Tensor) -> StoredTensor:
 def in_pieces(node: StoredTensor, whole: StoredBytes) -> StoredTensor:
     """The same tensor over a storage that holds only the runs of the file that it touches."""
     width = node.dtype.itemsize
-    dims = sorted((d for d, size in enumerate(node.shape) if size > 1), key=lambda d: node.strides[d])
+    dims = sorted(
+        (d for d, size in enumerate(node.shape) if size > 1), key=lambda d: node.strides[d]
+    )
     run = min(node.extent, 1)
     while dims and (node.strides[dims[0]] - run) * width < _SHORTEST_GAP:
         dim = dims.pop(0)

@@ -36,7 +36,10 @@ class SavedStorage(NamedTuple):
 
 
 # The Python implementation, as only it can write the name of a class that is not imported.
-class Pickler(pickle._Pickler):
+_PythonPickler: Any = pickle._Pickler
+
+
+class Pickler(_PythonPickler):  # type: ignore[misc]
     def __init__(self, location: str | None = None) -> None:
         self._output = io.BytesIO()
         super().__init__(self._output, protocol=2)
@@ -85,20 +88,32 @@ class Pickler(pickle._Pickler):
 
     # Storages
 
-    def _storage(self, identity: Any, held: _core.Storage, dtype: _types.dtype | None, device: str) -> SavedStorage:
+    def _storage(
+        self, identity: Any, held: _core.Storage, dtype: _types.dtype | None, device: str
+    ) -> SavedStorage:
         """The first use of a storage fixes its class, as PyTorch's loader ignores later ones."""
         if identity not in self._storages:
             if device == "meta":
-                raise ValueError("a storage on the meta device has no data to save; save a tensor of it")
-            is_typed = dtype in STORAGE_CLASSES and dtype is not None and held.nbytes() % dtype.itemsize == 0
+                raise ValueError(
+                    "a storage on the meta device has no data to save; save a tensor of it"
+                )
+            is_typed = (
+                dtype in STORAGE_CLASSES
+                and dtype is not None
+                and held.nbytes() % dtype.itemsize == 0
+            )
             tag = self._location or tag_of(held, device)
-            self._storages[identity] = SavedStorage(str(len(self._storages)), held, dtype if is_typed else None, tag)
+            self._storages[identity] = SavedStorage(
+                str(len(self._storages)), held, dtype if is_typed else None, tag
+            )
         return self._storages[identity]
 
     def _own_storage(self, held: _core.Storage, dtype: _types.dtype | None) -> SavedStorage:
         return self._storage(held.identity(), held, dtype, str(held.device()))
 
-    def _torch_storage(self, untyped: Any, dtype: _types.dtype | None, *distinction: Any) -> SavedStorage:
+    def _torch_storage(
+        self, untyped: Any, dtype: _types.dtype | None, *distinction: Any
+    ) -> SavedStorage:
         from .._interop.torch import storage_from_torch
 
         identity = ("torch", untyped._cdata, *distinction)
@@ -123,19 +138,36 @@ class Pickler(pickle._Pickler):
         is_typed = isinstance(obj, torch.TypedStorage)
         untyped, dtype = (obj._untyped_storage, as_dtype(obj.dtype)) if is_typed else (obj, None)
         saved = self._torch_storage(untyped, dtype)
-        return saved if (saved.dtype or _BYTE) is (dtype or _BYTE) else self._torch_storage(untyped, dtype, dtype)
+        return (
+            saved
+            if (saved.dtype or _BYTE) is (dtype or _BYTE)
+            else self._torch_storage(untyped, dtype, dtype)
+        )
 
     def _save_id(self, storage: SavedStorage) -> None:
         dtype = storage.dtype
-        kind = self._named("torch", STORAGE_CLASSES[dtype]) if dtype else self._named("torch.storage", "UntypedStorage")
+        kind = (
+            self._named("torch", STORAGE_CLASSES[dtype])
+            if dtype
+            else self._named("torch.storage", "UntypedStorage")
+        )
         count = storage.held.nbytes() // (dtype or _BYTE).itemsize
         self.save(("storage", kind, storage.key, sys.intern(storage.tag), count))
         self.write(pickle.BINPERSID)
 
     # Tensors
 
-    def _view(self, storage: SavedStorage, dtype: _types.dtype, tensor: Any, requires_grad: bool) -> _Reduced:
-        args = storage, tensor.storage_offset(), tuple(tensor.shape), tensor.stride(), requires_grad, collections.OrderedDict()
+    def _view(
+        self, storage: SavedStorage, dtype: _types.dtype, tensor: Any, requires_grad: bool
+    ) -> _Reduced:
+        args: _Reduced = (
+            storage,
+            tensor.storage_offset(),
+            tuple(tensor.shape),
+            tensor.stride(),
+            requires_grad,
+            collections.OrderedDict(),
+        )
         if storage.dtype is dtype and dtype not in QUANTIZED:
             return self._rebuilder("tensor_v2"), args
         return self._rebuilder("tensor_v3"), (*args, dtype)
@@ -147,17 +179,31 @@ class Pickler(pickle._Pickler):
             data = tensor.detach()
             if subclass is not None:
                 setattr(data, SUBCLASS, subclass)
-            args = data, tensor.requires_grad, collections.OrderedDict()
-            return (self._rebuilder("parameter_with_state"), (*args, attributes)) if attributes else (self._rebuilder("parameter"), args)
+            args: _Reduced = data, tensor.requires_grad, collections.OrderedDict()
+            return (
+                (self._rebuilder("parameter_with_state"), (*args, attributes))
+                if attributes
+                else (self._rebuilder("parameter"), args)
+            )
         if tensor.device.type == "meta":
             described = tensor.dtype, tuple(tensor.shape), tensor.stride(), tensor.requires_grad
             plain: _Reduced = self._rebuilder("meta_tensor_no_storage"), described
         else:
-            plain = self._view(self._own_storage(tensor._storage(), tensor.dtype), tensor.dtype, tensor, tensor.requires_grad)
+            plain = self._view(
+                self._own_storage(tensor._storage(), tensor.dtype),
+                tensor.dtype,
+                tensor,
+                tensor.requires_grad,
+            )
         if subclass is None and not attributes:
             return plain
         kind = subclass or self._named("torch", "Tensor")
-        return self._named("torch._tensor", "_rebuild_from_type_v2"), (plain[0], kind, plain[1], attributes)
+        return self._named("torch._tensor", "_rebuild_from_type_v2"), (
+            plain[0],
+            kind,
+            plain[1],
+            attributes,
+        )
 
     def _torch_tensor(self, tensor: Any) -> _Reduced | None:
         """PyTorch itself reduces all but the plain ones."""
@@ -169,11 +215,20 @@ class Pickler(pickle._Pickler):
         if tensor.device.type not in ("cpu", "cuda", "mps"):
             return None
         dtype = as_dtype(tensor.dtype)
-        return self._view(self._torch_storage(tensor.untyped_storage(), dtype), dtype, tensor, tensor.requires_grad)
+        return self._view(
+            self._torch_storage(tensor.untyped_storage(), dtype),
+            dtype,
+            tensor,
+            tensor.requires_grad,
+        )
 
     def _array(self, array: Any, library: str) -> _Reduced | None:
         """An object's own NumPy arrays stay arrays, as its class expects."""
-        if library == "numpy" and (self._objects_open or array.dtype.name not in DTYPES or type(array).__name__ not in ("ndarray", "memmap")):
+        if library == "numpy" and (
+            self._objects_open
+            or array.dtype.name not in DTYPES
+            or type(array).__name__ not in ("ndarray", "memmap")
+        ):
             return None
         tensor = adopt(array)
         tensor = tensor.clone() if tensor._storage().nbytes() > tensor.nbytes else tensor
@@ -185,23 +240,43 @@ class Pickler(pickle._Pickler):
     def _record(self, record: Record) -> _Reduced:
         if isinstance(record, SparseTensor):
             coalesced = () if record.is_coalesced is None else (record.is_coalesced,)
-            return self._rebuilder("sparse_tensor"), (record.layout, (*record.indices, record.values, record.shape, *coalesced))
+            return self._rebuilder("sparse_tensor"), (
+                record.layout,
+                (*record.indices, record.values, record.shape, *coalesced),
+            )
         if isinstance(record, NestedTensor):
             if record.layout is LAYOUTS["jagged"]:
-                return self._named("torch.nested._internal.nested_tensor", "_rebuild_njt"), (record.parts,)
-            return self._rebuilder("nested_tensor"), tuple(record.parts[name] for name in ("buffer", "sizes", "strides", "offsets"))
+                return self._named("torch.nested._internal.nested_tensor", "_rebuild_njt"), (
+                    record.parts,
+                )
+            return self._rebuilder("nested_tensor"), tuple(
+                record.parts[name] for name in ("buffer", "sizes", "strides", "offsets")
+            )
         assert isinstance(record, QuantizedTensor)
         data = adopt(record.data)
         is_packed = QUANTIZED[record.dtype][1] > 1
         place = _core.empty(record.shape, _BYTE, "meta") if is_packed else data
-        scheme = record.qscheme, record.scale, record.zero_point, *(() if record.axis is None else (record.axis,))
+        scheme = (
+            record.qscheme,
+            record.scale,
+            record.zero_point,
+            *(() if record.axis is None else (record.axis,)),
+        )
         storage = self._exactly_as(data._storage(), record.dtype)
         hooks: dict[Any, Any] = collections.OrderedDict()
-        return self._rebuilder("qtensor"), (storage, place.storage_offset(), tuple(record.shape), place.stride(), scheme, False, hooks)
+        return self._rebuilder("qtensor"), (
+            storage,
+            place.storage_offset(),
+            tuple(record.shape),
+            place.stride(),
+            scheme,
+            False,
+            hooks,
+        )
 
     # Everything else
 
-    def _reduce(self, obj: Any) -> _Reduced | None:  # noqa: PLR0911
+    def _reduce(self, obj: Any) -> _Reduced | None:
         if isinstance(obj, Tensor):
             return self._tensor(obj)
         if library := library_of(obj):
@@ -213,7 +288,10 @@ class Pickler(pickle._Pickler):
         if isinstance(obj, _types.Size):
             return self._named("torch", "Size"), (tuple(obj),)
         if isinstance(obj, _types.device):
-            return self._named("torch", "device"), (obj.type,) if obj.index is None else (obj.type, obj.index)
+            return self._named("torch", "device"), (obj.type,) if obj.index is None else (
+                obj.type,
+                obj.index,
+            )
         if type(obj) in (set, frozenset):
             return type(obj), (sorted(obj, key=_stable_order),)
         if type(obj) is bytes and not obj:  # PyTorch's safe mode refuses pickle's own spelling.

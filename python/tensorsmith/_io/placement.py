@@ -60,7 +60,9 @@ class Placement:
         self._table: dict[str, str] = {}
         self._everywhere: str | None = None
         if isinstance(map_location, Mapping):
-            self._table = {device_name(tag): device_name(place) for tag, place in map_location.items()}
+            self._table = {
+                device_name(tag): device_name(place) for tag, place in map_location.items()
+            }
         elif map_location is not None and self._callback is None:
             self._everywhere = device_name(map_location)
         self._first_stops: dict[str, tuple[str, bool]] = {}
@@ -84,7 +86,9 @@ class Placement:
         if not isinstance(placed, UntypedStorage):
             return held.to(self._checked(device_name(placed), tag), False)
         if placed.nbytes() != storage.nbytes():
-            raise ValueError(f"map_location returned {placed.nbytes()} bytes for a storage of {storage.nbytes()}")
+            raise ValueError(
+                f"map_location returned {placed.nbytes()} bytes for a storage of {storage.nbytes()}"
+            )
         return placed._bytes
 
     def _location(self, tag: str) -> str:
@@ -104,7 +108,11 @@ class Placement:
             why = "tensorsmith has no such device"
         if why is None:
             return str(_core.resolve_device(location))
-        subject = f"holds tensors tagged '{shown(tag)}', which" if is_from_file else f"cannot go to '{location}', which"
+        subject = (
+            f"holds tensors tagged '{shown(tag)}', which"
+            if is_from_file
+            else f"cannot go to '{location}', which"
+        )
         raise DeviceUnavailableError(
             f"{self._file} {subject} is not available: {why}. "
             'Pass map_location="cpu", or "auto" for the best device present'

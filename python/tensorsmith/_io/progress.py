@@ -15,7 +15,9 @@ def reporting(progress: Progress, activity: str) -> Iterator[Report | None]:
         return
     from tqdm import tqdm
 
-    with tqdm(desc=activity, unit="B", unit_scale=True, delay=0.5, leave=False, disable=None) as bar:
+    with tqdm(
+        desc=activity, unit="B", unit_scale=True, delay=0.5, leave=False, disable=None
+    ) as bar:
 
         def report(done: int, total: int) -> None:
             bar.total = total

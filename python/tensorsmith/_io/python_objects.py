@@ -11,7 +11,22 @@ from typing import Any
 # Harmless to hold as values, as in a defaultdict. A pickle can call only what is listed below.
 TYPES: dict[str, type] = {
     f"{kind.__module__}.{kind.__name__}": kind
-    for kind in (bool, int, float, complex, str, bytes, bytearray, list, tuple, dict, set, frozenset, object, collections.OrderedDict)
+    for kind in (
+        bool,
+        int,
+        float,
+        complex,
+        str,
+        bytes,
+        bytearray,
+        list,
+        tuple,
+        dict,
+        set,
+        frozenset,
+        object,
+        collections.OrderedDict,
+    )
 }
 
 
@@ -56,6 +71,10 @@ def _timezone(*args: Any) -> Any:
     return datetime.timezone(*expect(args, datetime.timedelta, str))
 
 
+def _deque(content: Any = (), longest: int | None = None) -> Any:
+    return collections.deque(expect((content,), list, tuple)[0], longest)
+
+
 # Complete once they are made.
 VALUES: dict[str, Callable[..., Any]] = {
     "builtins.complex": _standard("builtins", "complex", int, float),
@@ -70,7 +89,8 @@ VALUES: dict[str, Callable[..., Any]] = {
     "datetime.timezone": _timezone,
     "decimal.Decimal": _standard("decimal", "Decimal", str),
     "torch.torch_version.TorchVersion": _standard("builtins", "str", str),
-} | {
+}
+VALUES |= {
     f"{module}.{flavour}": _path(flavour)
     for module in ("pathlib", "pathlib._local")
     for flavour in ("PosixPath", "WindowsPath", "PurePosixPath", "PureWindowsPath")
@@ -81,7 +101,7 @@ CONTAINERS: dict[str, Callable[..., Any]] = {
     "collections.OrderedDict": lambda content=(): collections.OrderedDict(),
     "collections.Counter": lambda content=(): collections.Counter(),
     "collections.defaultdict": lambda factory=None: collections.defaultdict(factory),
-    "collections.deque": lambda content=(), longest=None: collections.deque(*expect((content,), list, tuple), longest),
+    "collections.deque": _deque,
     "argparse.Namespace": _standard("argparse", "Namespace"),
     "types.SimpleNamespace": _standard("types", "SimpleNamespace"),
 }

@@ -19,7 +19,9 @@ _Cast = tuple[_types.dtype, _types.dtype]
 
 
 class Reader:
-    def __init__(self, placement: Placement, dtype: _types.dtype | None, mmap: bool, verify: bool) -> None:
+    def __init__(
+        self, placement: Placement, dtype: _types.dtype | None, mmap: bool, verify: bool
+    ) -> None:
         self._placement = placement
         self._dtype = dtype
         self._mmap = mmap
@@ -39,7 +41,9 @@ class Reader:
         self._ranges = []
         for stored, _, is_asked in stops:
             if is_asked:
-                self.storages[stored] = self._placement.finish(self.storages[stored], stored.location)
+                self.storages[stored] = self._placement.finish(
+                    self.storages[stored], stored.location
+                )
 
     def _plan(self, stored: StoredBytes, device: str) -> _core.Storage:
         extent = stored.extent
@@ -56,7 +60,13 @@ class Reader:
         if stored.guard:
             self._ranges.append(stored.guard.as_range())
         crc = extent.crc if self._verify and pieces is None else None
-        if self._mmap and device == "cpu" and not (cast or pieces) and swap == 1 and (mapped := _mapped(stored)):
+        if (
+            self._mmap
+            and device == "cpu"
+            and not (cast or pieces)
+            and swap == 1
+            and (mapped := _mapped(stored))
+        ):
             if crc is not None:
                 self._ranges.append(extent.as_range())
             return mapped
@@ -64,14 +74,27 @@ class Reader:
         filled = 0
         for start, length in ((0, extent.size),) if pieces is None else pieces:
             self._ranges.append(
-                (source, extent.offset + start, length, extent.label, held, filled, crc, extent.deflated_size, swap, cast)
+                (
+                    source,
+                    extent.offset + start,
+                    length,
+                    extent.label,
+                    held,
+                    filled,
+                    crc,
+                    extent.deflated_size,
+                    swap,
+                    cast,
+                )
             )
             filled += length // cast[0].itemsize * cast[1].itemsize if cast else length
         return held
 
     def _target_dtype(self, tensor: StoredTensor) -> _types.dtype:
         dtype = tensor.final_dtype or tensor.dtype
-        is_cast = self._dtype and dtype.is_floating_point and dtype._is_numeric and not tensor.keeps_dtype
+        is_cast = (
+            self._dtype and dtype.is_floating_point and dtype._is_numeric and not tensor.keeps_dtype
+        )
         return self._dtype or dtype if is_cast else dtype
 
     def _cast_while_reading(self, stored: StoredBytes) -> _Cast | None:
@@ -135,7 +158,7 @@ def _resolve_flags(flat: Tensor, node: StoredTensor) -> Tensor:
 
 
 def check_checksums(storages: list[StoredBytes], progress: Progress) -> tuple[int, int]:
-    """Reads without keeping anything. Returns how many storages have a checksum, and how many not."""
+    """Keeps no data. Returns how many storages have a checksum, and how many have none."""
     summed = [stored.extent for stored in storages if stored.extent.crc is not None]
     guards = [stored.guard for stored in storages if stored.guard]
     with reporting(progress, "checking") as report:

@@ -22,7 +22,11 @@ _SETS = {"builtins.set": set, "builtins.frozenset": frozenset}
 _NUMPY = {"numpy.dtype": "dtype"} | {
     f"numpy.{core}.{module}.{name}": name
     for core in ("core", "_core")
-    for module, name in (("multiarray", "scalar"), ("multiarray", "_reconstruct"), ("numeric", "_frombuffer"))
+    for module, name in (
+        ("multiarray", "scalar"),
+        ("multiarray", "_reconstruct"),
+        ("numeric", "_frombuffer"),
+    )
 }
 _PLAIN_KEYS = frozenset({str, bytes, float, bool, type(None)})
 
@@ -69,15 +73,21 @@ class Realizer:
         for key in unusual:
             level = [key]
             for _ in range(limits.max_depth):
-                self._budget.spend(sum(1 + part.bit_length() // 64 if type(part) is int else 1 for part in level))
-                self._budget.spend(sum(len(part) for part in level if isinstance(part, (tuple, frozenset))))
+                self._budget.spend(
+                    sum(1 + part.bit_length() // 64 if type(part) is int else 1 for part in level)
+                )
+                self._budget.spend(
+                    sum(len(part) for part in level if isinstance(part, (tuple, frozenset)))
+                )
                 level = [inner for part in level for inner in _hashed_parts(part)]
                 if not level:
                     break
             else:
                 raise OverLimit("has a key that nests too deeply", "max_depth")
         if len(unusual) > 8:
-            self._budget.spend(sum(n * n for n in collections.Counter(map(hash, unusual)).values()) // 8)
+            self._budget.spend(
+                sum(n * n for n in collections.Counter(map(hash, unusual)).values()) // 8
+            )
         return listed
 
     def _fill(self, mapping: Any, items: list[Any]) -> Any:
@@ -110,7 +120,9 @@ class Realizer:
         return made
 
     def _composite(self, node: Composite) -> Any:
-        return self._framework.record(node.kind(**{name: self.realize(part) for name, part in node.parts.items()}))
+        return self._framework.record(
+            node.kind(**{name: self.realize(part) for name, part in node.parts.items()})
+        )
 
     def _call(self, node: Call) -> Any:
         path = node.callee.path if type(node.callee) is Global else ""
@@ -128,7 +140,13 @@ class Realizer:
 
     def _sized_arguments(self, node: Call) -> tuple[Any, ...]:
         args = self._arguments(node)
-        self._budget.spend(sum(len(arg) for arg in args if isinstance(arg, (str, bytes, bytearray, list, tuple, dict))))
+        self._budget.spend(
+            sum(
+                len(arg)
+                for arg in args
+                if isinstance(arg, (str, bytes, bytearray, list, tuple, dict))
+            )
+        )
         return args
 
     def _value(self, path: str, node: Call) -> Any:
@@ -137,17 +155,25 @@ class Realizer:
         if path in _NUMPY:
             from . import numpy_objects
 
-            return numpy_objects.build(_NUMPY[path], self._arguments(node), self.realize(node.state), self._budget)
+            return numpy_objects.build(
+                _NUMPY[path], self._arguments(node), self.realize(node.state), self._budget
+            )
         if node.state is not None:
             raise NotPlain
         if path in VALUES:
             return VALUES[path](*self._sized_arguments(node))
         if path in _SETS:
-            return _SETS[path](self._keys(itertools.chain(*expect(self._arguments(node), list, tuple))))
+            return _SETS[path](
+                self._keys(itertools.chain(*expect(self._arguments(node), list, tuple)))
+            )
         if path == "torch.Size":
-            return self._framework.size(expect(tuple(*expect(self._sized_arguments(node), list, tuple)), int))
+            return self._framework.size(
+                expect(tuple(*expect(self._sized_arguments(node), list, tuple)), int)
+            )
         if path == "torch.device":
-            return self._framework.device(_types.device(*expect(self._sized_arguments(node), str, int)))
+            return self._framework.device(
+                _types.device(*expect(self._sized_arguments(node), str, int))
+            )
         raise NotPlain
 
     def _container(self, path: str, node: Call) -> Any:
@@ -155,7 +181,11 @@ class Realizer:
         made = self._remember(node, CONTAINERS[path](*args))
         if args and path in ("collections.OrderedDict", "collections.Counter"):
             (content,) = expect(args, dict, list, tuple)
-            pairs = list(content.items()) if type(content) is dict else expect(tuple(content), list, tuple)
+            pairs = (
+                list(content.items())
+                if type(content) is dict
+                else expect(tuple(content), list, tuple)
+            )
             self._keys(key for key, _ in pairs)
             for key, value in pairs:
                 made[key] = value

@@ -62,7 +62,14 @@ def _with_flags(tensor: StoredTensor, requires_grad: Any, metadata: Any) -> Stor
 
 @_rebuilds("torch._utils._rebuild_tensor", "torch._utils._rebuild_tensor_v2")
 def _typed(
-    _: Archive, storage: Any, offset: Any, shape: Any, strides: Any, requires_grad: Any = False, hooks: Any = None, metadata: Any = None
+    _: Archive,
+    storage: Any,
+    offset: Any,
+    shape: Any,
+    strides: Any,
+    requires_grad: Any = False,
+    hooks: Any = None,
+    metadata: Any = None,
 ) -> StoredTensor:
     tensor = StoredTensor(_view(storage), storage.dtype, offset, shape, strides)
     return _with_flags(tensor, requires_grad, metadata) if requires_grad or metadata else tensor
@@ -70,9 +77,19 @@ def _typed(
 
 @_rebuilds("torch._utils._rebuild_tensor_v3")
 def _untyped(
-    _: Archive, storage: Any, offset: Any, shape: Any, strides: Any, requires_grad: Any, hooks: Any, dtype: Any, metadata: Any = None
+    _: Archive,
+    storage: Any,
+    offset: Any,
+    shape: Any,
+    strides: Any,
+    requires_grad: Any,
+    hooks: Any,
+    dtype: Any,
+    metadata: Any = None,
 ) -> StoredTensor:
-    return _with_flags(StoredTensor(_view(storage), _dtype(dtype), offset, shape, strides), requires_grad, metadata)
+    return _with_flags(
+        StoredTensor(_view(storage), _dtype(dtype), offset, shape, strides), requires_grad, metadata
+    )
 
 
 @_rebuilds("torch._utils._rebuild_meta_tensor_no_storage")
@@ -84,7 +101,10 @@ def _meta(_: Archive, dtype: Any, shape: Any, strides: Any, requires_grad: Any) 
 def _parameter(_: Archive, data: Any, requires_grad: Any, hooks: Any, state: Any = None) -> Any:
     if type(data) is not StoredTensor:  # a sparse tensor, or one of a wrapper subclass
         function = "_rebuild_parameter" if state is None else "_rebuild_parameter_with_state"
-        return Call(Global("torch._utils", function), (data, requires_grad, hooks, state)[: 3 if state is None else 4])
+        return Call(
+            Global("torch._utils", function),
+            (data, requires_grad, hooks, state)[: 3 if state is None else 4],
+        )
     tensor = data.copy()
     tensor.is_parameter = True
     tensor.requires_grad = bool(requires_grad)
@@ -95,7 +115,9 @@ def _parameter(_: Archive, data: Any, requires_grad: Any, hooks: Any, state: Any
 
 @_rebuilds("torch.nn.parameter.Parameter")
 def _old_parameter(archive: Archive, data: Any = None, requires_grad: Any = True) -> Any:
-    return _parameter(archive, _empty(DTYPES["float32"]) if data is None else data, requires_grad, None)
+    return _parameter(
+        archive, _empty(DTYPES["float32"]) if data is None else data, requires_grad, None
+    )
 
 
 def _empty(dtype: _types.dtype) -> StoredTensor:
@@ -129,7 +151,9 @@ def apply_tensor_state(tensor: StoredTensor, state: Any) -> None:
     "torch._utils._rebuild_device_tensor_from_numpy",
     "torch._utils._rebuild_xla_tensor",
 )
-def _from_other_device(archive: Archive, data: Any, dtype: Any, device: Any, requires_grad: Any) -> StoredTensor:
+def _from_other_device(
+    archive: Archive, data: Any, dtype: Any, device: Any, requires_grad: Any
+) -> StoredTensor:
     if type(data) is not StoredTensor:
         from .numpy_objects import array_as_stored
 
@@ -164,13 +188,23 @@ def _sparse(_: Archive, layout: Any, data: Any) -> Composite:
 
 @_rebuilds("torch._utils._rebuild_qtensor")
 def _quantized(
-    _: Archive, storage: Any, offset: Any, shape: Any, strides: Any, scheme: Any, requires_grad: Any, hooks: Any
+    _: Archive,
+    storage: Any,
+    offset: Any,
+    shape: Any,
+    strides: Any,
+    scheme: Any,
+    requires_grad: Any,
+    hooks: Any,
 ) -> Composite:
     integers, packing = QUANTIZED[_view(storage).dtype]
     shape = plain_sizes(shape)
     if packing == 1:
         data = StoredTensor(storage, integers, offset, shape, strides)
-    elif offset == 0 and _core.extent(shape, strides, 0) == math.prod(shape) <= storage.size * packing:
+    elif (
+        offset == 0
+        and _core.extent(shape, strides, 0) == math.prod(shape) <= storage.size * packing
+    ):
         data = StoredTensor(storage, integers, 0, (storage.size,), (1,))
     else:
         raise Damaged(f"a packed tensor does not fit {storage.stored.extent.label}")

@@ -48,7 +48,9 @@ class Records(abc.ABC):
             storages |= {f"constants/{key}": stored for key, stored in more.items()}
             if constants and type(root) is Call:
                 # Where TorchScript's own code finds them.
-                attributes = root.state.items if type(root.state) is Pairs else ["state", root.state]
+                attributes = (
+                    root.state.items if type(root.state) is Pairs else ["state", root.state]
+                )
                 root.state = Pairs([*attributes, "CONSTANTS", constants])
         if order == b"big":
             for stored in storages.values():
@@ -58,7 +60,10 @@ class Records(abc.ABC):
         extent = self.find(name)
         if extent is None:
             return b""
-        if extent.deflated_size is not None and extent.size > _FREE_PICKLE_BYTES + limits.max_inflation * extent.deflated_size:
+        if (
+            extent.deflated_size is not None
+            and extent.size > _FREE_PICKLE_BYTES + limits.max_inflation * extent.deflated_size
+        ):
             raise OverLimit(f"inflates {extent.label} to {extent.size} bytes", "max_inflation")
         return read_extent(extent, self._verify)
 
@@ -70,7 +75,9 @@ class Records(abc.ABC):
             return extent
 
         table = StorageTable(self._archive, locate)
-        return Unpickler(self._content(f"{stem}.pkl"), self._archive, table.resolve).load(), table.by_key
+        return Unpickler(
+            self._content(f"{stem}.pkl"), self._archive, table.resolve
+        ).load(), table.by_key
 
 
 class FolderRecords(Records):

@@ -43,7 +43,9 @@ def save(
         if chosen == "zip":
             save_zip(obj, f, durable, report)
         else:
-            _save_safetensors(_named_tensors(obj), f, dict(metadata or {}), max_shard_size, durable, report)
+            _save_safetensors(
+                _named_tensors(obj), f, dict(metadata or {}), max_shard_size, durable, report
+            )
 
 
 def chosen_format(f: FileLike, format: str | None) -> str:
@@ -79,7 +81,9 @@ def _sink_for(f: Any, durable: bool) -> Iterator[_core.Sink]:
         f.flush()
 
 
-def save_zip(obj: Any, f: FileLike, durable: bool, report: Report | None, location: str | None = None) -> None:
+def save_zip(
+    obj: Any, f: FileLike, durable: bool, report: Report | None, location: str | None = None
+) -> None:
     """With a `location`, every storage is tagged with it."""
     pickler = Pickler(location)
     try:
@@ -109,7 +113,12 @@ def _named_tensors(obj: Any) -> list[tuple[str, Tensor]]:
 
 
 def _save_safetensors(
-    tensors: list[tuple[str, Tensor]], f: FileLike, metadata: dict[str, str], max_shard_size: int | None, durable: bool, report: Report | None
+    tensors: list[tuple[str, Tensor]],
+    f: FileLike,
+    metadata: dict[str, str],
+    max_shard_size: int | None,
+    durable: bool,
+    report: Report | None,
 ) -> None:
     if not all(isinstance(text, str) for pair in metadata.items() for text in pair):
         raise TypeError("safetensors metadata maps text to text; convert the rest with str()")

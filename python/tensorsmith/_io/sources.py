@@ -18,7 +18,9 @@ FileLike = PathLike | IO[bytes]
 class Input:
     """A file's bytes, of which the checkpoint begins at `start`."""
 
-    def __init__(self, source: _core.Source, name: str, *, start: int = 0, path: str | None = None) -> None:
+    def __init__(
+        self, source: _core.Source, name: str, *, start: int = 0, path: str | None = None
+    ) -> None:
         self.source = source
         self.name = name
         self.start = start

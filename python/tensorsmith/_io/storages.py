@@ -41,11 +41,19 @@ class StorageTable:
             stored = self.by_key[key] = StoredBytes(self._locate(key, size), dtype, location)
             self._archive.storages.append(stored)
         if stored.extent.size != size:
-            raise Damaged(f"{stored.extent.label} has {stored.extent.size} bytes where its pickle expects {size}")
+            raise Damaged(
+                f"{stored.extent.label} has {stored.extent.size} bytes where its pickle expects "
+                f"{size}"
+            )
         if len(identifier) == 5 or identifier[5] is None:
             return StorageView(stored, dtype, 0, size)
         _, start, count = identifier[5]
-        return StorageView(stored, dtype, whole_number(start) * dtype.itemsize, whole_number(count) * dtype.itemsize)
+        return StorageView(
+            stored,
+            dtype,
+            whole_number(start) * dtype.itemsize,
+            whole_number(count) * dtype.itemsize,
+        )
 
 
 def whole_number(value: Any) -> int:

@@ -74,13 +74,17 @@ class Torch(Reading):
                 ).requires_grad_(bool(record.parts.get("requires_grad")))
             return torch._utils._rebuild_nested_tensor(*record.parts.values())
         except RuntimeError as refusal:
-            raise Damaged(f"PyTorch refuses a {type(record).__name__} in it ({shown(str(refusal))})") from refusal
+            raise Damaged(
+                f"PyTorch refuses a {type(record).__name__} in it ({shown(str(refusal))})"
+            ) from refusal
 
 
 def _sparse(record: Any) -> Any:
     parts = *record.indices, record.values, record.shape
     if len(record.indices) == 1:
-        return torch.sparse_coo_tensor(*parts, is_coalesced=record.is_coalesced, check_invariants=True)
+        return torch.sparse_coo_tensor(
+            *parts, is_coalesced=record.is_coalesced, check_invariants=True
+        )
     return torch.sparse_compressed_tensor(*parts, layout=record.layout, check_invariants=True)
 
 
@@ -88,12 +92,16 @@ def _quantized(record: Any) -> Any:
     data = record.data
     options = {"dtype": record.dtype, "device": data.device}
     if record.axis is None:
-        tensor = torch._empty_affine_quantized(record.shape, scale=record.scale, zero_point=record.zero_point, **options)
+        tensor = torch._empty_affine_quantized(
+            record.shape, scale=record.scale, zero_point=record.zero_point, **options
+        )
     else:
         is_list = isinstance(record.scale, list)
         tensor = torch._empty_per_channel_affine_quantized(
             record.shape,
-            scales=torch.tensor(record.scale, dtype=torch.float64, device=data.device) if is_list else record.scale,
+            scales=torch.tensor(record.scale, dtype=torch.float64, device=data.device)
+            if is_list
+            else record.scale,
             zero_points=torch.as_tensor(record.zero_point, device=data.device),
             axis=record.axis,
             **options,

@@ -25,9 +25,12 @@ STORAGE_CLASSES = {
     }.items()
 }
 STORAGE_DTYPES = {
-    f"{module}.{name}": dtype for dtype, name in STORAGE_CLASSES.items() for module in ("torch", "torch.cuda")
+    f"{module}.{name}": dtype
+    for dtype, name in STORAGE_CLASSES.items()
+    for module in ("torch", "torch.cuda")
 } | dict.fromkeys(
-    ("torch.storage.UntypedStorage", "torch.storage._UntypedStorage", "torch.UntypedStorage"), DTYPES["uint8"]
+    ("torch.storage.UntypedStorage", "torch.storage._UntypedStorage", "torch.UntypedStorage"),
+    DTYPES["uint8"],
 )
 
 # The integers behind each quantized dtype, and how many values one of them packs.

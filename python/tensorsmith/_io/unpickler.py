@@ -51,7 +51,7 @@ def _quoted(line: bytes) -> str | bytes:
     # Python warns about an unknown escape, and real pickles have none.
     if any(part[:1] not in b"'\"tnrx" for part in line.replace(b"\\\\", b"").split(b"\\")[1:]):
         raise Damaged("its pickle holds a bad escape")
-    return _text_or_bytes(codecs.escape_decode(line[1:-1])[0])  # type: ignore[arg-type]
+    return _text_or_bytes(codecs.escape_decode(line[1:-1])[0])
 
 
 # Opcodes followed by a length of so many bytes, and then the content.
@@ -76,7 +76,9 @@ _LINES: dict[int, Callable[[bytes], Any]] = {
     0x56: lambda line: line.decode("raw-unicode-escape"),
 }
 _TYPED_REBUILDERS = {
-    f"torch.{module}._rebuild_from_type{suffix}" for module in ("_tensor", "tensor") for suffix in ("", "_v2")
+    f"torch.{module}._rebuild_from_type{suffix}"
+    for module in ("_tensor", "tensor")
+    for suffix in ("", "_v2")
 }
 _CONSTANTS = {0x4E: None, 0x88: True, 0x89: False, 0x29: ()}
 
@@ -147,7 +149,7 @@ class Unpickler:
                 raise CutShort from None
             raise Damaged(f"its pickle is malformed at byte {at}") from fault
 
-    def _step(self, opcode: int) -> None:  # noqa: C901, PLR0912, PLR0915
+    def _step(self, opcode: int) -> None:
         stack = self._stack
         match chr(opcode):
             case _ if opcode in _COUNTED:
@@ -188,7 +190,8 @@ class Unpickler:
             case "\x93":  # STACK_GLOBAL
                 stack.append(self._global(*self._pop(2)))
             case "\x81":  # NEWOBJ
-                stack.append(self._reduce(*self._pop(2), is_new=True))
+                kind, args = self._pop(2)
+                stack.append(self._reduce(kind, args, is_new=True))
             case "\x92":  # NEWOBJ_EX
                 kind, args, kwargs = self._pop(3)
                 stack.append(Call(kind, self._arguments(args), True, kwargs))
@@ -213,7 +216,9 @@ class Unpickler:
             case "\x82" | "\x83" | "\x84" | "\x97" | "\x98":
                 raise Damaged("its pickle needs extension codes or buffers from outside the file")
             case _:
-                raise Damaged(f"its pickle has the unknown opcode {opcode} at byte {self.position - 1}")
+                raise Damaged(
+                    f"its pickle has the unknown opcode {opcode} at byte {self.position - 1}"
+                )
 
     def _take(self, size: int) -> bytes:
         self.position += size
@@ -258,12 +263,18 @@ class Unpickler:
         return self._global(self._line().decode(), self._line().decode())
 
     def _global(self, module: Any, name: Any) -> Global:
-        if type(module) is not str or type(name) is not str or len(module) + len(name) > _LONGEST_NAME:
+        if (
+            type(module) is not str
+            or type(name) is not str
+            or len(module) + len(name) > _LONGEST_NAME
+        ):
             raise Damaged("its pickle names a class with something that is not a name")
         if self._protocol < 3 and not module.startswith("torch"):
             from _compat_pickle import IMPORT_MAPPING, NAME_MAPPING
 
-            module, name = NAME_MAPPING.get((module, name), (IMPORT_MAPPING.get(module, module), name))
+            module, name = NAME_MAPPING.get(
+                (module, name), (IMPORT_MAPPING.get(module, module), name)
+            )
         return Global(module, name)
 
     def _instance(self, kind: Any, *args: Any) -> Any:

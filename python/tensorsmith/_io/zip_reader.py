@@ -37,11 +37,15 @@ class ZipRecords(Records):
         while True:
             window = Window(self._file, end)
             try:
-                with blaming(self._file.name, NotImplementedError), zipfile.ZipFile(window) as directory:
+                with (
+                    blaming(self._file.name, NotImplementedError),
+                    zipfile.ZipFile(window) as directory,
+                ):
                     entries, start = directory.infolist(), directory.start_dir
             except zipfile.BadZipFile:
                 raise CheckpointError(
-                    f"{self._file.name} is cut short or damaged: it begins as a zip archive, but its "
+                    f"{self._file.name} is cut short or damaged: it begins as a zip archive, "
+                    "but its "
                     "directory of records is missing or unreadable; download or copy it again"
                 ) from None
             first = min((entry.header_offset for entry in entries), default=0)
@@ -56,7 +60,9 @@ class ZipRecords(Records):
         roots = [
             name.removesuffix("data.pkl")
             for name in self._entries
-            if name.endswith("data.pkl") and name.rpartition("/")[2] == "data.pkl" and not name.startswith("__MACOSX/")
+            if name.endswith("data.pkl")
+            and name.rpartition("/")[2] == "data.pkl"
+            and not name.startswith("__MACOSX/")
         ]
         depth = min((root.count("/") for root in roots), default=0)
         roots = [root for root in roots if root.count("/") == depth]
@@ -64,9 +70,12 @@ class ZipRecords(Records):
             return roots[0]
         example = shown(next(iter(self._entries), ""))
         if example.endswith(".npy"):
-            raise CheckpointError(f"{self._file.name} is a NumPy .npz file; open it with numpy.load")
+            raise CheckpointError(
+                f"{self._file.name} is a NumPy .npz file; open it with numpy.load"
+            )
         raise CheckpointError(
-            f"{self._file.name} is a zip archive with {'several checkpoints' if roots else 'no data.pkl'} "
+            f"{self._file.name} is a zip archive with "
+            f"{'several checkpoints' if roots else 'no data.pkl'} "
             f"(its first entry is '{example}'); unzip it, and load the checkpoint that it holds"
         )
 
@@ -76,7 +85,10 @@ class ZipRecords(Records):
             return None
         label = f"record {shown(name)}"
         size = entry.compress_size
-        if entry.flag_bits & _ENCRYPTED or entry.compress_type not in (zipfile.ZIP_STORED, zipfile.ZIP_DEFLATED):
+        if entry.flag_bits & _ENCRYPTED or entry.compress_type not in (
+            zipfile.ZIP_STORED,
+            zipfile.ZIP_DEFLATED,
+        ):
             raise CheckpointError(
                 f"{self._file.name}: {label} is encrypted, or compressed by a method other than "
                 "deflate; unzip the file and load the folder"
@@ -90,7 +102,14 @@ class ZipRecords(Records):
         elif size != entry.file_size:
             raise Damaged(f"{label} has two sizes")
         # A CRC of 0 means that none was computed.
-        return Extent(self._file, self._file.start + offset, entry.file_size, label, entry.CRC or None, size if deflated else None)
+        return Extent(
+            self._file,
+            self._file.start + offset,
+            entry.file_size,
+            label,
+            entry.CRC or None,
+            size if deflated else None,
+        )
 
     def _payload_offset(self, entry: zipfile.ZipInfo, label: str) -> int:
         start = entry.header_offset

@@ -5,4 +5,15 @@ from . import functional
 from ._layers import LSTM, CrossEntropyLoss, Embedding, Linear, MSELoss, ReLU, Sequential
 from ._module import Module
 
-__all__ = ["LSTM", "CrossEntropyLoss", "Embedding", "Linear", "MSELoss", "Module", "Parameter", "ReLU", "Sequential", "functional"]
+__all__ = [
+    "LSTM",
+    "CrossEntropyLoss",
+    "Embedding",
+    "Linear",
+    "MSELoss",
+    "Module",
+    "Parameter",
+    "ReLU",
+    "Sequential",
+    "functional",
+]

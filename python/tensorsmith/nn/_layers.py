@@ -17,7 +17,9 @@ _DType = _types.dtype | None
 
 def _uniform(shape: tuple[int, ...], fan: int, device: _Device, dtype: _DType) -> Parameter:
     bound = fan**-0.5 if fan else 0
-    return Parameter(((rand(shape) * 2 - 1) * bound).to(device=device, dtype=dtype or DTYPES["float32"]))
+    return Parameter(
+        ((rand(shape) * 2 - 1) * bound).to(device=device, dtype=dtype or DTYPES["float32"])
+    )
 
 
 class Sequential(Module):
@@ -25,7 +27,11 @@ class Sequential(Module):
 
     def __init__(self, *modules: Module | Mapping[str, Module]) -> None:
         super().__init__()
-        named = modules[0] if len(modules) == 1 and isinstance(modules[0], Mapping) else dict(enumerate(modules))
+        named = (
+            modules[0]
+            if len(modules) == 1 and isinstance(modules[0], Mapping)
+            else dict(enumerate(modules))
+        )
         for name, module in named.items():
             if not isinstance(module, Module):
                 raise TypeError(f"Sequential takes modules, not {type(module).__name__}")
@@ -50,7 +56,14 @@ class Sequential(Module):
 class Linear(Module):
     """input @ weight.T + bias."""
 
-    def __init__(self, in_features: int, out_features: int, bias: bool = True, device: _Device = None, dtype: _DType = None) -> None:
+    def __init__(
+        self,
+        in_features: int,
+        out_features: int,
+        bias: bool = True,
+        device: _Device = None,
+        dtype: _DType = None,
+    ) -> None:
         super().__init__()
         self.in_features = in_features
         self.out_features = out_features
@@ -63,17 +76,31 @@ class Linear(Module):
 
     def extra_repr(self) -> str:
         """The sizes."""
-        return f"in_features={self.in_features}, out_features={self.out_features}, bias={self.bias is not None}"
+        return f"{self.in_features}, {self.out_features}, bias={self.bias is not None}"
 
 
 class Embedding(Module):
     """A table of vectors, looked up by index."""
 
     def __init__(
-        self, num_embeddings: int, embedding_dim: int, padding_idx: int | None = None, *, device: _Device = None, dtype: _DType = None, **others: Any
+        self,
+        num_embeddings: int,
+        embedding_dim: int,
+        padding_idx: int | None = None,
+        *,
+        device: _Device = None,
+        dtype: _DType = None,
+        **others: Any,
     ) -> None:
         super().__init__()
-        refuse_options("Embedding", others, max_norm=None, norm_type=2.0, scale_grad_by_freq=False, sparse=False)
+        refuse_options(
+            "Embedding",
+            others,
+            max_norm=None,
+            norm_type=2.0,
+            scale_grad_by_freq=False,
+            sparse=False,
+        )
         self.num_embeddings = num_embeddings
         self.embedding_dim = embedding_dim
         self.padding_idx = padding_idx
@@ -108,7 +135,9 @@ class LSTM(Module):
         dtype: _DType = None,
     ) -> None:
         super().__init__()
-        refuse_options("LSTM", {"dropout": dropout, "proj_size": proj_size}, dropout=0.0, proj_size=0)
+        refuse_options(
+            "LSTM", {"dropout": dropout, "proj_size": proj_size}, dropout=0.0, proj_size=0
+        )
         if min(input_size, hidden_size, num_layers) < 1:
             raise ValueError("LSTM: input_size, hidden_size and num_layers must be at least 1")
         self.input_size = input_size
@@ -121,13 +150,24 @@ class LSTM(Module):
         suffixes = ("", "_reverse") if bidirectional else ("",)
         for layer in range(num_layers):
             width = input_size if layer == 0 else hidden_size * len(suffixes)
-            columns = {"weight_ih": (width,), "weight_hh": (hidden_size,), "bias_ih": (), "bias_hh": ()}
+            columns = {
+                "weight_ih": (width,),
+                "weight_hh": (hidden_size,),
+                "bias_ih": (),
+                "bias_hh": (),
+            }
             for suffix in suffixes:
                 for kind in list(columns)[: 4 if bias else 2]:
                     self._weight_names.append(name := f"{kind}_l{layer}{suffix}")
-                    setattr(self, name, _uniform((4 * hidden_size, *columns[kind]), hidden_size, device, dtype))
+                    setattr(
+                        self,
+                        name,
+                        _uniform((4 * hidden_size, *columns[kind]), hidden_size, device, dtype),
+                    )
 
-    def forward(self, input: Tensor, hx: Sequence[Tensor] | None = None) -> tuple[Tensor, tuple[Tensor, Tensor]]:
+    def forward(
+        self, input: Tensor, hx: Sequence[Tensor] | None = None
+    ) -> tuple[Tensor, tuple[Tensor, Tensor]]:
         """Returns (output, (h_n, c_n)). `hx` is (h0, c0), by default zeros."""
         return functional.lstm(
             input,
@@ -179,4 +219,6 @@ class CrossEntropyLoss(Module):
 
     def forward(self, input: Tensor, target: Tensor) -> Tensor:
         """Applies `functional.cross_entropy`."""
-        return functional.cross_entropy(input, target, ignore_index=self.ignore_index, reduction=self.reduction)
+        return functional.cross_entropy(
+            input, target, ignore_index=self.ignore_index, reduction=self.reduction
+        )

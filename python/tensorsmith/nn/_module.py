@@ -34,7 +34,9 @@ class Module:
         raise NotImplementedError(f"{type(self).__name__} does not define forward")
 
     def __setattr__(self, name: str, value: Any) -> None:
-        if isinstance(vars(self).get(name), Parameter) and not isinstance(value, (Parameter, type(None))):
+        if isinstance(vars(self).get(name), Parameter) and not isinstance(
+            value, (Parameter, type(None))
+        ):
             raise TypeError(f"{name} is a parameter; assign a Parameter to it, or set {name}.data")
         super().__setattr__(name, value)
 
@@ -59,7 +61,9 @@ class Module:
     def _tensors(self, saved_buffers: bool) -> Iterator[tuple[str, Tensor]]:
         for prefix, module in self._walk():
             own = vars(module)
-            yield from ((prefix + name, part) for name, part in own.items() if isinstance(part, Parameter))
+            yield from (
+                (prefix + name, part) for name, part in own.items() if isinstance(part, Parameter)
+            )
             for name, is_saved in module._buffer_is_saved.items():
                 if saved_buffers and is_saved and own[name] is not None:
                     yield prefix + name, own[name]
@@ -102,7 +106,9 @@ class Module:
 
         def moved(tensor: Tensor) -> Tensor:
             like = _core.empty([0], tensor.dtype, str(tensor.device)).to(*where, **options)
-            return tensor.detach().to(like.device, like.dtype if tensor.is_floating_point() else tensor.dtype)
+            return tensor.detach().to(
+                like.device, like.dtype if tensor.is_floating_point() else tensor.dtype
+            )
 
         for parameter in self.parameters():
             grad = parameter.grad
@@ -116,12 +122,19 @@ class Module:
 
     def state_dict(self) -> collections.OrderedDict[str, Tensor]:
         """Parameters and buffers by dotted name, sharing their memory."""
-        return collections.OrderedDict((name, tensor.detach()) for name, tensor in self._tensors(saved_buffers=True))
+        return collections.OrderedDict(
+            (name, tensor.detach()) for name, tensor in self._tensors(saved_buffers=True)
+        )
 
-    def load_state_dict(self, state_dict: Mapping[str, Any], strict: bool = True) -> IncompatibleKeys:
+    def load_state_dict(
+        self, state_dict: Mapping[str, Any], strict: bool = True
+    ) -> IncompatibleKeys:
         """Copies values in from any device. If any key is wrong, nothing is changed."""
         own = self.state_dict()
-        keys = IncompatibleKeys([name for name in own if name not in state_dict], [name for name in state_dict if name not in own])
+        keys = IncompatibleKeys(
+            [name for name in own if name not in state_dict],
+            [name for name in state_dict if name not in own],
+        )
         faults = [
             f"{kind} keys: {', '.join(map(repr, names))}"
             for kind, names in zip(("missing", "unexpected"), keys, strict=True)
@@ -132,11 +145,16 @@ class Module:
             if not isinstance(value, Tensor) and not is_foreign(value):
                 faults.append(f"{name!r} is a {type(value).__name__}, not a tensor")
             elif tuple(value.shape) != own[name].shape:
-                faults.append(f"{name!r} has shape {list(value.shape)}, but the model's has {list(own[name].shape)}")
+                faults.append(
+                    f"{name!r} has shape {list(value.shape)}, "
+                    f"but the model's has {list(own[name].shape)}"
+                )
             elif "meta" in (adopt(value).device.type, own[name].device.type):
                 faults.append(f"{name!r} is a meta tensor, here or in the model, and has no data")
         if faults:
-            raise _core.Error(f"cannot load this state_dict into {type(self).__name__}: {'; '.join(faults)}")
+            raise _core.Error(
+                f"cannot load this state_dict into {type(self).__name__}: {'; '.join(faults)}"
+            )
         for name, value in given.items():
             own[name].copy_(adopt(value).detach())
         return keys
@@ -146,5 +164,7 @@ class Module:
         return ""
 
     def __repr__(self) -> str:
-        lines = "".join(f"\n({name}): {child!r}" for name, child in self.named_children()).replace("\n", "\n  ")
+        lines = "".join(f"\n({name}): {child!r}" for name, child in self.named_children()).replace(
+            "\n", "\n  "
+        )
         return f"{type(self).__name__}({self.extra_repr()}{lines}{chr(10) if lines else ''})"
