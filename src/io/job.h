@@ -3,6 +3,7 @@
 #include <atomic>
 #include <chrono>
 #include <cstdint>
+#include <exception>
 #include <functional>
 #include <optional>
 #include <thread>
@@ -29,7 +30,7 @@ class Job {
   void finish() const;
 
  private:
-  struct Stopped {};
+  struct Stopped : std::exception {};
   static constexpr std::chrono::milliseconds kReportInterval{50};
 
   const std::uint64_t total_;

@@ -43,7 +43,7 @@ bool allclose(const Tensor& input, const Tensor& other, double rtol, double atol
 Tensor mse_loss(const Tensor& input, const Tensor& target, Reduction reduction) {
   check_pair("mse_loss", {"input", &input}, {"target", &target});
   check_floating("mse_loss", {"input", &input});
-  const Tensor errors = sub(input, target);
+  Tensor errors = sub(input, target);
   mul(errors, errors, errors);
   if (reduction == Reduction::None) return errors;
   return reduction == Reduction::Mean ? mean(errors) : sum(errors);

@@ -12,7 +12,7 @@ using namespace detail;
 namespace {
 
 struct TensorSteps {
-  static const Tensor& tensor(const Tensor& value) { return value; }
+  static Tensor tensor(const Tensor& value) { return value; }
   template <typename View>
   static Tensor view(const Tensor& value, const View& make) {
     return make(value);

@@ -8,8 +8,7 @@
 TEST_CASE("a caller's own kernel gets the buffer, the offset and finished data") {
   const ts::Tensor row = ts::full({2, 3}, 7, ts::DType::Float32, "mps")[1];
   const ts::MetalBuffer native = ts::metal_buffer(row);
-  auto* first =
-      static_cast<float*>(metal_sim_buffer_contents(native.buffer)) + native.offset / sizeof(float);
+  auto* first = static_cast<float*>(metal_sim_buffer_contents(native.buffer)) + native.offset / 4;
   CHECK(first[0] == 7);
   first[2] = 1;
   CHECK(values_of(row) == Values{7, 7, 1});

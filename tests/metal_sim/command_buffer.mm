@@ -68,7 +68,7 @@ std::atomic<long> commits_to_skip = -1;
 }
 - (void)commit {
   [self checkOpen];
-  doomed = commits_to_skip >= 0 && commits_to_skip-- == 0;
+  if (commits_to_skip >= 0) doomed = commits_to_skip-- == 0;
   state = MTLCommandBufferStatusCommitted;
   Gpu::instance().commit(self);
 }

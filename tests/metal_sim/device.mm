@@ -26,7 +26,8 @@ bool forked = false;
 std::size_t whole_pages(std::size_t size) { return (size + kPage - 1) / kPage * kPage; }
 
 bool allocation_fails() {
-  return allocations_to_fail > 0 && allocations_to_skip-- <= 0 && allocations_to_fail-- > 0;
+  if (allocations_to_fail <= 0 || allocations_to_skip-- > 0) return false;
+  return allocations_to_fail-- > 0;
 }
 
 }  // namespace

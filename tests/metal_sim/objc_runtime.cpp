@@ -136,15 +136,20 @@ void construct(Object* object, const Type* type) {
   send(own_method(type, ".cxx_construct"), object);
 }
 
+bool is_block(const Object* object) {
+  const void* type = object->type;
+  return type == _NSConcreteStackBlock || type == _NSConcreteMallocBlock ||
+         type == _NSConcreteGlobalBlock;
+}
+
+// Told by a flag, as Debian's runtime leaves a copy the class of its original.
 bool is_heap_block(const Object* object) {
-  return static_cast<void*>(object->type) == static_cast<void*>(_NSConcreteMallocBlock);
+  constexpr int kNeedsFree = 1 << 24;
+  return is_block(object) && (*reinterpret_cast<const int*>(object + 1) & kNeedsFree) != 0;
 }
 
 bool is_counted(const Object* object) {
-  const void* type = object->type;
-  return type != static_cast<void*>(_NSConcreteStackBlock) &&
-         type != static_cast<void*>(_NSConcreteGlobalBlock) &&
-         (object->type->flags & kMetaclassFlag) == 0;
+  return !is_block(object) && (object->type->flags & kMetaclassFlag) == 0;
 }
 
 Prefix* prefix_of(void* object) { return static_cast<Prefix*>(object) - 1; }

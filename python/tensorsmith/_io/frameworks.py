@@ -7,9 +7,8 @@ from typing import Any
 
 from .. import _core, _types
 from .._records import Record
-from .._storage import flat_view, wrap_storage
+from .._storage import wrap_storage
 from .._tensor import Parameter, Tensor
-from .._types import DTYPES
 from .faults import blameless
 from .graph import StorageView, StoredTensor
 from .reader import Reader
@@ -47,16 +46,8 @@ class Reading(Framework):
     def __init__(self, reader: Reader) -> None:
         self._reader = reader
 
-    def _bytes_of(self, view: StorageView) -> _core.Storage:
-        held = self._reader.storages[view.stored]
-        if view.size == held.nbytes():
-            return held
-        return (
-            flat_view(held, DTYPES["uint8"])[view.start : view.start + view.size].clone()._storage()
-        )
-
     def storage(self, view: StorageView) -> Any:
-        return wrap_storage(self._bytes_of(view), view.dtype)
+        return wrap_storage(*self._reader.bare_storage(view))
 
 
 def can_require_grad(node: StoredTensor, tensor: Tensor) -> bool:

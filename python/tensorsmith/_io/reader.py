@@ -11,7 +11,7 @@ from .._storage import flat_view
 from .._tensor import Tensor
 from .._types import DTYPES
 from .faults import Damaged
-from .graph import StoredBytes, StoredTensor
+from .graph import StorageView, StoredBytes, StoredTensor
 from .placement import Placement
 from .progress import Progress, reporting
 
@@ -27,7 +27,7 @@ class Reader:
         self._mmap = mmap
         self._verify = verify
         self._ranges: list[_core.Range] = []
-        self.storages: dict[StoredBytes, _core.Storage] = {}
+        self._storages: dict[StoredBytes, _core.Storage] = {}
         self._casts: dict[StoredBytes, _Cast] = {}
         self._derived: dict[tuple[Any, ...], _core.Storage] = {}
 
@@ -35,14 +35,14 @@ class Reader:
         # Every device is checked before any memory is taken.
         stops = [(stored, *self._placement.first_stop(stored.location)) for stored in wanted]
         for stored, device, _ in stops:
-            self.storages[stored] = self._plan(stored, device)
+            self._storages[stored] = self._plan(stored, device)
         with reporting(progress, "loading") as report:
             _core.read_ranges(self._ranges, report)
         self._ranges = []
         for stored, _, is_asked in stops:
             if is_asked:
-                self.storages[stored] = self._placement.finish(
-                    self.storages[stored], stored.location
+                self._storages[stored] = self._placement.finish(
+                    self._storages[stored], stored.location
                 )
 
     def _plan(self, stored: StoredBytes, device: str) -> _core.Storage:
@@ -106,13 +106,22 @@ class Reader:
         fits = source.is_floating_point and stored.extent.size % source.itemsize == 0
         return (source, target) if fits and source is not target else None
 
+    def bare_storage(self, view: StorageView) -> tuple[_core.Storage, _types.dtype]:
+        """A storage that the object holds by itself, and the dtype of its elements."""
+        held = self._storages[view.stored]
+        saved, dtype = self._casts.get(view.stored, (view.dtype, view.dtype))
+        if view.size != view.stored.extent.size:
+            start, count = view.start // saved.itemsize, view.size // saved.itemsize
+            held = flat_view(held, dtype)[start : start + count].clone()._storage()
+        return held, dtype
+
     def tensor(self, node: StoredTensor) -> Tensor:
         dtype = self._target_dtype(node) if self._dtype or node.final_dtype else node.dtype
         stored = node.stored
         if stored is None:
             held = _core.Storage(node.extent * dtype.itemsize, "meta")
             return _core.view_storage(held, dtype, node.shape, node.strides, 0)
-        held = self.storages[stored]
+        held = self._storages[stored]
         held_dtype = self._casts[stored][1] if stored in self._casts else node.dtype
         if held_dtype is not dtype or node.conj or node.neg:
             key = stored, held_dtype, dtype, node.conj, node.neg

@@ -42,11 +42,12 @@ class Torch(Reading):
         return tensor.requires_grad_() if requires_grad else tensor
 
     def storage(self, view: StorageView) -> Any:
-        base = self._base(self._bytes_of(view))
+        held, dtype = self._reader.bare_storage(view)
+        base = self._base(held)
         untyped = (base.clone() if base.storage_offset() else base).untyped_storage()
         with warnings.catch_warnings():
             warnings.simplefilter("ignore")  # It is deprecated, but it is what torch.load gives.
-            return torch.TypedStorage(wrap_storage=untyped, dtype=self.constant(view.dtype))
+            return torch.TypedStorage(wrap_storage=untyped, dtype=self.constant(dtype))
 
     def constant(self, constant: _types.Constant) -> Any:
         return getattr(torch, constant._name, constant)
