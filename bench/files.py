@@ -52,7 +52,7 @@ TINY: Shapes = {f"tensor.{i}": (4, 4) for i in range(20_000)}
 
 def in_fresh_process(function: Callable[..., Any], *args: Any) -> Any:
     context = multiprocessing.get_context("spawn" if sys.platform == "darwin" else "forkserver")
-    context.set_forkserver_preload(["files"])
+    context.set_forkserver_preload(["safetensors.torch", "tensorsmith"])
     with concurrent.futures.ProcessPoolExecutor(1, context) as pool:
         return pool.submit(function, *args).result()
 

@@ -137,7 +137,7 @@ void construct(Object* object, const Type* type) {
 }
 
 bool is_block(const Object* object) {
-  const void* type = object->type;
+  auto* const* type = reinterpret_cast<void* const*>(object->type);
   return type == _NSConcreteStackBlock || type == _NSConcreteMallocBlock ||
          type == _NSConcreteGlobalBlock;
 }

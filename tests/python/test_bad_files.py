@@ -164,6 +164,12 @@ def test_a_bomb_is_refused(name):
         load_pickle(BOMBS[name])
 
 
+@pytest.mark.parametrize("value", [np.str_("Q"), np.array(["Q"]), np.array([("Q", 1)], "U1,i1")])
+def test_a_numpy_string_with_no_such_character(value):
+    with pytest.raises(ts.CheckpointError, match="not a character"):
+        load_pickle(pickle.dumps(value, 3)[2:-1].replace(b"Q\0\0\0", b"Q\0\0\7"))
+
+
 def test_harmless_extremes_load_cheaply():
     assert load_pickle(b"K\7r\xff\xff\xff\x7f") == 7
     assert type(load_pickle(b"c__builtin__\nbytearray\nJ\xff\xff\xff\x7f\x85R")) is ts.Opaque

@@ -5,6 +5,7 @@ from __future__ import annotations
 
 import math
 import re
+import sys
 from typing import Any
 
 import numpy as np
@@ -60,7 +61,21 @@ def _array(content: Any, dtype: Any, shape: Any, order: str, budget: Budget) -> 
     data = bytearray(as_bytes(content))
     if len(data) != count * dtype.itemsize:
         raise Damaged("a NumPy array's data does not match its shape")
-    return np.ndarray(shape, dtype, data, order="F" if order == "F" else "C").copy(order="K")
+    array = np.ndarray(shape, dtype, data, order="F" if order == "F" else "C").copy(order="K")
+    _check_text(array, budget)
+    return array
+
+
+def _check_text(array: Any, budget: Budget) -> None:
+    """NumPy raises SystemError when it meets a code point that does not exist."""
+    for field in array.dtype.names or ():
+        budget.spend(1)
+        _check_text(array[field], budget)
+    if array.dtype.kind == "U" and array.nbytes:
+        budget.spend(array.nbytes)
+        codes = np.frombuffer(array.tobytes(), f"{array.dtype.byteorder}u4")
+        if codes.max() > sys.maxunicode:
+            raise Damaged("a NumPy string holds something that is not a character")
 
 
 def build(name: str, args: tuple[Any, ...], state: Any, budget: Budget) -> Any:
