@@ -22,7 +22,7 @@ class LanePool {
 
   int device_;
   std::mutex mutex_;
-  // One for all lanes: copies run a quarter slower when the GPU has to switch between streams.
+  // One for all lanes, which measured faster than one each.
   cudaStream_t stream_ = nullptr;
   std::vector<std::shared_ptr<Slots>> idle_;
 };

@@ -20,7 +20,8 @@ CHECK = """
 import importlib.util, sys, tensorsmith as ts
 assert importlib.util.find_spec("torch") is None
 tensors = ts.open(sys.argv[1], "auto").load()
-assert all(tensor.isfinite().all() for tensor in tensors.values())
+ts.save(tensors, "again.pt")
+assert all(tensor.equal(tensors[name]) for name, tensor in ts.load("again.pt").items())
 assert (ts.ones(2, 2) @ ts.ones(2)).numpy().tolist() == [2, 2]
 print(len(tensors))
 """
