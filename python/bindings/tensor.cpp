@@ -91,6 +91,14 @@ py::object write(const py::object& self, const autograd::View& view, const autog
 
 Tensor whole(const Tensor& tensor) { return tensor; }
 
+py::object fill(const py::object& self, py::handle value) {
+  const std::optional<Scalar> number = scalar_from(value);
+  if (!number) throw py::type_error("fill_ takes one number; use copy_ for a tensor of them");
+  const bool has_gradient =
+      py::isinstance<Variable>(value) && value.cast<const Variable&>().requires_grad();
+  return write(self, whole, has_gradient ? input_from(value) : *number);
+}
+
 py::bytes bytes_of(const Variable& self) {
   py::bytes result(nullptr, static_cast<std::size_t>(self.value().nbytes()));
   char* destination = PyBytes_AsString(result.ptr());
@@ -224,10 +232,7 @@ void bind_writes(py::class_<Variable>& tensor) {
       .def(
           "zero_", [](const py::object& self) { return write(self, whole, Scalar(0)); },
           "Sets this view's elements to zero.")
-      .def(
-          "fill_",
-          [](const py::object& self, const Scalar& value) { return write(self, whole, value); },
-          "value"_a, "Sets this view's elements to a value.")
+      .def("fill_", &fill, "value"_a, "Sets this view's elements to a value.")
       .def(
           "copy_",
           [](const py::object& self, py::handle source, bool non_blocking) {

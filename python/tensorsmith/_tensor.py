@@ -55,6 +55,8 @@ class Tensor(_core.TensorBase):
     def __init__(self, data: Any = ()) -> None:
         from ._factories import tensor
 
+        if isinstance(data, (int, float)):
+            raise TypeError("Tensor takes data, not a size; use empty(size) or tensor(number)")
         super().__init__(
             data if isinstance(data, Tensor) else tensor(data, dtype=DTYPES["float32"])
         )
@@ -71,11 +73,16 @@ class Tensor(_core.TensorBase):
 
     def size(self, dim: builtins.int | None = None) -> Any:
         """The shape, or the size of one dimension."""
-        return self.shape if dim is None else self._sizes()[dim]
+        return self.shape if dim is None else self._sizes()[self._checked(dim)]
 
     def stride(self, dim: builtins.int | None = None) -> Any:
         """The step between elements in each dimension, or in one."""
-        return tuple(self._strides()) if dim is None else self._strides()[dim]
+        return tuple(self._strides()) if dim is None else self._strides()[self._checked(dim)]
+
+    def _checked(self, dim: builtins.int) -> builtins.int:
+        if not -self.ndim <= dim < self.ndim:
+            raise IndexError(f"dimension {dim} is out of range for shape {self._sizes()}")
+        return dim
 
     def dim(self) -> builtins.int:
         """The number of dimensions."""
@@ -185,7 +192,7 @@ class Tensor(_core.TensorBase):
         for given in where:
             if isinstance(given, Tensor):
                 device, dtype = given.device, given.dtype
-            elif isinstance(given, _types.dtype):
+            elif type(given).__name__ == "dtype":  # PyTorch's too
                 dtype = given
             elif isinstance(given, bool):
                 non_blocking = given

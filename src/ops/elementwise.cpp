@@ -108,7 +108,13 @@ class Elementwise {
       }
       promoted = promoted.subspan(1);
     }
-    if (kernel_ == kernels::kAdd) promoted = promoted.first(2);
+    if (kernel_ == kernels::kAdd) {
+      if (operands_[2].scalar() == nullptr) {
+        throw DTypeError(
+            text(info_.name, ": alpha must be a number; multiply other by it instead"));
+      }
+      promoted = promoted.first(2);
+    }
     dtype_ = common_dtype(promoted);
     if (info_.kind == OpInfo::Floating && !is_floating_point(dtype_)) dtype_ = DType::Float32;
     const auto is_bool = [](const Operand& o) { return common_dtype({&o, 1}) == DType::Bool; };

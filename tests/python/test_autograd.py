@@ -30,6 +30,7 @@ def in_place_and_assignments(library, x):
     y += x.exp()
     y.mul_(x).relu_()
     table = library.zeros(3, 4, device=x.device)
+    table.fill_(x[0])
     table[1] = y
     table[1:, 0] = 5
     return (table * table).sum() + x.to(library.float16).cpu().float().sum().to(x.device)

@@ -286,6 +286,8 @@ def test_a_cpu_scalar_tensor_joins_any_device(gpu):
         (lambda x: x.long().div_(2), TypeError, "float32.*int64"),
         (lambda x: x.long() // (x.long() - 1), ValueError, "holds a 0"),
         (lambda x: x.long() ** -1, ValueError, "negative powers"),
+        (lambda x: x.sub(x, alpha=x), TypeError, "alpha must be a number"),
+        (lambda x: x.add(x, alpha=ts.tensor(2.0)), TypeError, "alpha must be a number"),
         (lambda x: x + "1", TypeError, "not str"),
         (lambda x: x + x.to("meta"), ValueError, "other is a meta tensor"),
         (lambda x: x.to(ts.float8_e5m2).exp(), TypeError, "float8_e5m2"),
