@@ -1,8 +1,5 @@
 # Adds metal/ to the library, against Apple's frameworks or the simulator.
-if(TENSORSMITH_METAL STREQUAL "AUTO")
-  set(TENSORSMITH_METAL ${APPLE})
-endif()
-if(NOT TENSORSMITH_METAL)
+if(NOT TENSORSMITH_METAL OR (TENSORSMITH_METAL STREQUAL "AUTO" AND NOT APPLE))
   return()
 endif()
 string(COMPARE EQUAL ${TENSORSMITH_METAL} "SIM" metal_is_simulated)

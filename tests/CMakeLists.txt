@@ -3,6 +3,9 @@ if(TENSORSMITH_SANITIZE)
   return()
 endif()
 
+add_test(NAME configure.defaults COMMAND ${CMAKE_COMMAND} --fresh -S ${PROJECT_SOURCE_DIR}
+  -B ${CMAKE_CURRENT_BINARY_DIR}/defaults)
+
 # The example is built outside this tree, against an installed copy.
 set(prefix ${CMAKE_CURRENT_BINARY_DIR}/installed)
 add_test(NAME example.install COMMAND ${CMAKE_COMMAND} --install ${PROJECT_BINARY_DIR} --prefix ${prefix})
