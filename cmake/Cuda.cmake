@@ -18,7 +18,8 @@ find_package(CUDAToolkit 12 REQUIRED)
 
 file(GLOB cuda_sources CONFIGURE_DEPENDS src/cuda/*.cpp src/cuda/*.cu)
 target_sources(tensorsmith PRIVATE ${cuda_sources})
-set_target_properties(tensorsmith PROPERTIES CUDA_STANDARD 20 CUDA_RUNTIME_LIBRARY None)
+set_target_properties(tensorsmith PROPERTIES
+  CUDA_ARCHITECTURES "${CMAKE_CUDA_ARCHITECTURES}" CUDA_STANDARD 20 CUDA_RUNTIME_LIBRARY None)
 target_compile_options(tensorsmith PRIVATE
   "$<$<COMPILE_LANGUAGE:CUDA>:--expt-relaxed-constexpr;--fmad=false>")
 target_link_libraries(tensorsmith PRIVATE CUDA::cudart_static)
