@@ -39,6 +39,7 @@ void bind_tensor(py::module_& module);
 void bind_operations(py::module_& module);
 void bind_exchange(py::module_& module);
 void bind_serializer(py::module_& module);
+void bind_pickle_opcodes(py::module_& module);
 
 }  // namespace tensorsmith::python
 

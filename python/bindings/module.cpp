@@ -120,4 +120,5 @@ PYBIND11_MODULE(_core, module) {
   bind_operations(module);
   bind_exchange(module);
   bind_serializer(module);
+  bind_pickle_opcodes(module);
 }

@@ -185,7 +185,7 @@ void bind_reading(py::module_& module) {
 }
 
 void bind_writing(py::module_& module) {
-  py::class_<Sink>(module, "Sink").def_property_readonly("size", &Sink::size);
+  const py::class_<Sink> sink_class(module, "Sink");
   py::class_<CallbackSink, Sink>(module, "CallbackSink").def(py::init<py::handle>());
   py::class_<AtomicFile, Sink>(module, "AtomicFile")
       .def(py::init([](const std::filesystem::path& path, bool durable) {

@@ -7,13 +7,13 @@ import struct
 from collections.abc import Callable
 from typing import Any
 
+from .. import _core
 from .faults import Damaged
 from .graph import Archive, Call, Global, Members, Pairs, StoredTensor
 from .rebuild import REBUILDERS, apply_tensor_state
 from .sources import Input
 
-_UINT32 = struct.Struct("<I").unpack_from
-_INT32 = struct.Struct("<i").unpack_from
+_STOP = 0x2E
 _LONGEST_NAME = 1000
 _LONGEST_NUMBER = 4300
 
@@ -58,7 +58,6 @@ def _quoted(line: bytes) -> str | bytes:
 _COUNTED: dict[int, tuple[int, Callable[[bytes], Any]]] = {
     0x55: (1, _text_or_bytes),
     0x54: (4, _text_or_bytes),
-    0x8C: (1, _text),
     0x8D: (8, _text),
     0x43: (1, bytes),
     0x42: (4, bytes),
@@ -80,7 +79,6 @@ _TYPED_REBUILDERS = {
     for module in ("_tensor", "tensor")
     for suffix in ("", "_v2")
 }
-_CONSTANTS = {0x4E: None, 0x88: True, 0x89: False, 0x29: ()}
 
 
 class Unpickler:
@@ -95,59 +93,20 @@ class Unpickler:
         self.position = 0
 
     def load(self) -> Any:
-        """The opcodes that each tensor uses are handled in the loop, for speed."""
+        """The opcodes that every tensor uses run in the bindings, for speed."""
         data, stack, marks, memo = self._data, self._stack, self._marks, self._memo
-        push = stack.append
-        at = 0
         self._archive.budget.earn(len(data))
         try:
             while True:
-                opcode = data[at]
-                at += 1
-                if opcode == 0x72:  # LONG_BINPUT
-                    memo[_UINT32(data, at)[0]] = stack[-1]
-                    at += 4
-                elif opcode == 0x68:  # BINGET
-                    push(memo[data[at]])
-                    at += 1
-                elif opcode == 0x4B:  # BININT1
-                    push(data[at])
-                    at += 1
-                elif opcode == 0x28:  # MARK
-                    marks.append(len(stack))
-                elif opcode == 0x74:  # TUPLE
-                    mark = marks.pop()
-                    stack[mark:] = (tuple(stack[mark:]),)
-                elif opcode == 0x58:  # BINUNICODE
-                    start = at + 4
-                    at = start + _UINT32(data, at)[0]
-                    push(data[start:at].decode("utf-8", "surrogatepass"))
-                elif opcode == 0x52:  # REDUCE
-                    args = stack.pop()
-                    stack[-1] = self._reduce(stack[-1], args)
-                elif opcode == 0x86:  # TUPLE2
-                    second = stack.pop()
-                    stack[-1] = (stack[-1], second)
-                elif opcode == 0x85:  # TUPLE1
-                    stack[-1] = (stack[-1],)
-                elif opcode in _CONSTANTS:
-                    push(_CONSTANTS[opcode])
-                elif opcode == 0x51:  # BINPERSID
-                    stack[-1] = self._persistent_load(stack[-1])
-                elif opcode == 0x71:  # BINPUT
-                    memo[data[at]] = stack[-1]
-                    at += 1
-                elif opcode == 0x2E:  # STOP
-                    self.position = at
+                self.position = _core.run_common_opcodes(
+                    data, self.position, stack, marks, memo, self._reduce, self._persistent_load
+                )
+                opcode = self._unsigned(1)
+                if opcode == _STOP:
                     return stack.pop()
-                else:
-                    self.position = at
-                    self._step(opcode)
-                    at = self.position
-        except (IndexError, struct.error, UnicodeDecodeError) as fault:
-            if at + 4 > len(data):
-                raise CutShort from None
-            raise Damaged(f"its pickle is malformed at byte {at}") from fault
+                self._step(opcode)
+        except (IndexError, UnicodeDecodeError) as fault:
+            raise Damaged(f"its pickle is malformed after byte {self.position}") from fault
 
     def _step(self, opcode: int) -> None:
         stack = self._stack
@@ -155,20 +114,12 @@ class Unpickler:
             case _ if opcode in _COUNTED:
                 width, decode = _COUNTED[opcode]
                 stack.append(decode(self._take(self._unsigned(width))))
-            case "\x94":  # MEMOIZE
-                self._memo[len(self._memo)] = stack[-1]
-            case "M":  # BININT2
-                stack.append(self._unsigned(2))
-            case "J":  # BININT
-                stack.append(_INT32(self._take(4))[0])
             case "G":  # BINFLOAT
                 stack.append(struct.unpack(">d", self._take(8))[0])
-            case "j" | "g":  # LONG_BINGET, GET
-                stack.append(self._memo[self._unsigned(4) if opcode == 0x6A else self._memo_line()])
+            case "g":  # GET
+                stack.append(self._memo[self._memo_line()])
             case "p":  # PUT
                 self._memo[self._memo_line()] = stack[-1]
-            case "\x87":  # TUPLE3
-                stack.append(tuple(self._pop(3)))
             case "]" | "l":  # EMPTY_LIST, LIST
                 stack.append(self._pop_to_mark() if opcode == 0x6C else [])
             case "}" | "d":  # EMPTY_DICT, DICT
