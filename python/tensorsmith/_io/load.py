@@ -10,6 +10,7 @@ from .allowed import Allowed
 from .containers import parse
 from .faults import blaming
 from .frameworks import default_location, framework_named
+from .graph import Archive
 from .placement import MapLocation, Placement
 from .progress import Progress
 from .reader import Reader
@@ -62,15 +63,20 @@ def load(
     fallback = default_location(framework)
     allowed = Allowed(allow)
     cast = floating_dtype(dtype)
+
+    # A function, so that the nodes are gone before the collector could visit them.
+    def objects_of(archive: Archive) -> Any:
+        placement = Placement(fallback if map_location is None else map_location, archive.name)
+        reader = Reader(placement, cast, bool(mmap), verify)
+        realizer = Realizer(framework_named(framework, reader), allowed, archive.budget)
+        reader.read(archive.storages, progress)
+        with blaming(archive.name):
+            return realizer.realize(archive.root)
+
     with _without_collections():
         archive = parse(f, verify)
         try:
-            placement = Placement(fallback if map_location is None else map_location, archive.name)
-            reader = Reader(placement, cast, bool(mmap), verify)
-            realizer = Realizer(framework_named(framework, reader), allowed, archive.budget)
-            reader.read(archive.storages, progress)
-            with blaming(archive.name):
-                loaded = realizer.realize(archive.root)
+            loaded = objects_of(archive)
         finally:
             archive.release()
     if as_path(f) is None and is_seekable(f):
