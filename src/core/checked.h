@@ -34,6 +34,7 @@ constexpr std::uint64_t round_up(std::uint64_t value, std::uint64_t unit) {
 
 inline constexpr std::uint64_t kKiB = 1024;
 inline constexpr std::uint64_t kMiB = 1024 * kKiB;
+inline constexpr std::uint64_t kHugePage = 2 * kMiB;
 inline constexpr std::uint64_t kGiB = 1024 * kMiB;
 
 }  // namespace tensorsmith::detail

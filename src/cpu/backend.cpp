@@ -15,8 +15,6 @@
 namespace tensorsmith::detail {
 namespace {
 
-constexpr std::uint64_t kHugePage = 2 * kMiB;
-
 class Moment final : public Fence {
  public:
   bool done() override { return true; }

@@ -11,8 +11,8 @@
 namespace tensorsmith::detail {
 namespace {
 
-// A huge page, so that two threads never fault in the same one.
-constexpr std::uint64_t kPieceSize = 2 * kMiB;
+// So that two threads never fault in the same page.
+constexpr std::uint64_t kPieceSize = kHugePage;
 // Longer runs let the system read ahead of each thread. The last bytes go in short pieces, so that
 // all threads finish together.
 constexpr std::uint64_t kLongPieceSize = 16 * kMiB;

@@ -7,7 +7,6 @@
 #include <cstdio>
 #include <random>
 
-#include "core/checked.h"
 #include "core/text.h"
 
 namespace tensorsmith::detail {
@@ -84,11 +83,11 @@ AtomicFile::AtomicFile(const fs::path& path, bool durable) : path_(path), durabl
 void AtomicFile::create() {
 #ifdef O_TMPFILE
   // A file with no name vanishes even if the process is killed.
-  file_ = open_file(folder_of(target_), O_TMPFILE | O_WRONLY);
+  file_ = open_file(folder_of(target_), O_TMPFILE | O_RDWR);
   if (file_.is_open() && access(link_to(file_).c_str(), F_OK) == 0) return;
 #endif
   const fs::path name = temporary_name(target_);
-  file_ = open_file(name, O_CREAT | O_EXCL | O_WRONLY);
+  file_ = open_file(name, O_CREAT | O_EXCL | O_RDWR);
   if (!file_.is_open()) throw_errno("cannot save to", path_);
   temporary_ = name;
 }
@@ -103,18 +102,14 @@ void AtomicFile::give_name() {
 
 std::uint64_t AtomicFile::extend(std::uint64_t size) {
   const std::uint64_t offset = Sink::extend(size);
-#ifdef __linux__
-  // Writes into allocated blocks are faster, and a full disk shows at once.
-  if (!in_place_ && size >= kMiB &&
-      fallocate(file_.get(), 0, static_cast<off_t>(offset), static_cast<off_t>(size)) != 0 &&
-      errno == ENOSPC) {
+  if (!in_place_ && !preallocation_.extend(file_, offset, size)) {
     throw_errno("cannot save to", path_);
   }
-#endif
   return offset;
 }
 
 void AtomicFile::write(std::uint64_t offset, std::span<const std::byte> bytes) {
+  preallocation_.look_ahead(file_, offset, bytes.size());
   while (!bytes.empty()) {
     const std::size_t size = std::min(bytes.size(), kLargestTransfer);
     const ssize_t written = uninterrupted([&] {

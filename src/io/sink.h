@@ -7,6 +7,7 @@
 #include <span>
 
 #include "io/descriptor.h"
+#include "io/preallocation.h"
 
 namespace tensorsmith::detail {
 
@@ -52,6 +53,7 @@ class AtomicFile final : public Sink {
   bool durable_;
   bool in_place_ = false;
   Descriptor file_;
+  Preallocation preallocation_;
 };
 
 /// A name beside `target` that no other save is using.
