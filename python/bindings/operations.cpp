@@ -16,13 +16,29 @@ std::vector<autograd::Input> inputs_from(const py::args& arguments) {
   return inputs;
 }
 
+/// Runs `compute` without the GIL, on `out` or null. Returns `out` itself if there is one.
+template <typename Compute>
+py::object into(const py::object& out, const Compute& compute) {
+  if (!out.is_none() && !py::isinstance<Variable>(out)) {
+    throw py::type_error("out must be a tensorsmith tensor");
+  }
+  auto* target = out.cast<Variable*>();
+  Variable result = [&] {
+    const WithoutGil released;
+    return Variable(compute(target));
+  }();
+  return target == nullptr ? py::cast(std::move(result)) : out;
+}
+
 template <typename Recorded, typename Direct>
-Variable either(std::string_view name, std::vector<const Variable*> inputs, const Variable* out,
-                const Recorded& recorded, const Direct& direct) {
-  if (out == nullptr) return recorded();
-  inputs.push_back(out);
-  autograd::refuse_recording(name, inputs);
-  return direct(out->value());
+py::object either(std::string_view name, std::vector<const Variable*> inputs, const py::object& out,
+                  const Recorded& recorded, const Direct& direct) {
+  return into(out, [&](const Variable* target) -> Variable {
+    if (target == nullptr) return recorded();
+    inputs.push_back(target);
+    autograd::refuse_recording(name, inputs);
+    return direct(target->value());
+  });
 }
 
 void bind_elementwise(py::module_& module) {
@@ -39,64 +55,48 @@ void bind_elementwise(py::module_& module) {
 
   module.def("apply", [](Op op, const py::object& out, const py::args& arguments) {
     const std::vector<autograd::Input> inputs = inputs_from(arguments);
-    if (!out.is_none() && !py::isinstance<Variable>(out))
-      throw py::type_error("out must be a tensorsmith tensor");
-    auto* target = out.cast<Variable*>();
-    std::optional<Variable> result;
-    {
-      const WithoutGil released;
-      if (target != nullptr) {
-        autograd::apply_into(*target, op, inputs);
-      } else {
-        result = autograd::apply(op, inputs);
-      }
-    }
-    return result ? py::cast(std::move(*result)) : out;
+    return into(out, [&](Variable* target) {
+      if (target == nullptr) return autograd::apply(op, inputs);
+      autograd::apply_into(*target, op, inputs);
+      return *target;
+    });
   });
 }
 
 void bind_reductions(py::module_& module) {
-  module.def(
-      "total",
-      [](bool averaged, const Variable& x, const Dims& dims, bool keepdim,
-         std::optional<DType> dtype, const Variable* out) {
-        return either(
-            averaged ? "mean" : "sum", {&x}, out,
-            [&] { return (averaged ? autograd::mean : autograd::sum)(x, dims, keepdim, dtype); },
-            [&](Out o) { return (averaged ? mean : sum)(x.value(), dims, keepdim, dtype, o); });
-      },
-      kWithoutGil);
-  module.def(
-      "extreme",
-      [](bool largest, const Variable& x, const Dims& dims, bool keepdim, const Variable* out) {
-        return either(
-            largest ? "max" : "min", {&x}, out,
-            [&] { return autograd::extreme(largest, x, dims, keepdim); },
-            [&](Out o) { return (largest ? amax : amin)(x.value(), dims, keepdim, o); });
-      },
-      kWithoutGil);
+  module.def("total", [](bool averaged, const Variable& x, const Dims& dims, bool keepdim,
+                         std::optional<DType> dtype, const py::object& out) {
+    return either(
+        averaged ? "mean" : "sum", {&x}, out,
+        [&] { return (averaged ? autograd::mean : autograd::sum)(x, dims, keepdim, dtype); },
+        [&](Out o) { return (averaged ? mean : sum)(x.value(), dims, keepdim, dtype, o); });
+  });
+  module.def("extreme", [](bool largest, const Variable& x, const Dims& dims, bool keepdim,
+                           const py::object& out) {
+    return either(
+        largest ? "max" : "min", {&x}, out,
+        [&] { return autograd::extreme(largest, x, dims, keepdim); },
+        [&](Out o) { return (largest ? amax : amin)(x.value(), dims, keepdim, o); });
+  });
   module.def("extreme_along", &autograd::extreme_along, kWithoutGil);
-  module.def(
-      "position",
-      [](bool largest, const Variable& x, std::optional<std::int64_t> dim, bool keepdim,
-         const Variable* out) {
-        return Variable((largest ? argmax : argmin)(x.value(), dim, keepdim, value_if(out)));
-      },
-      kWithoutGil);
-  module.def(
-      "quantify",
-      [](bool every, const Variable& x, const Dims& dims, bool keepdim, const Variable* out) {
-        return Variable((every ? all : any)(x.value(), dims, keepdim, value_if(out)));
-      },
-      kWithoutGil);
-  module.def(
-      "softmax",
-      [](bool logarithm, const Variable& x, std::int64_t dim, const Variable* out) {
-        return either(
-            "softmax", {&x}, out, [&] { return autograd::softmax(logarithm, x, dim); },
-            [&](Out o) { return (logarithm ? log_softmax : softmax)(x.value(), dim, o); });
-      },
-      kWithoutGil);
+  module.def("position", [](bool largest, const Variable& x, std::optional<std::int64_t> dim,
+                            bool keepdim, const py::object& out) {
+    return into(out, [&](const Variable* target) {
+      return (largest ? argmax : argmin)(x.value(), dim, keepdim, value_if(target));
+    });
+  });
+  module.def("quantify", [](bool every, const Variable& x, const Dims& dims, bool keepdim,
+                            const py::object& out) {
+    return into(out, [&](const Variable* target) {
+      return (every ? all : any)(x.value(), dims, keepdim, value_if(target));
+    });
+  });
+  module.def("softmax",
+             [](bool logarithm, const Variable& x, std::int64_t dim, const py::object& out) {
+               return either(
+                   "softmax", {&x}, out, [&] { return autograd::softmax(logarithm, x, dim); },
+                   [&](Out o) { return (logarithm ? log_softmax : softmax)(x.value(), dim, o); });
+             });
   module.def(
       "equal", [](const Variable& a, const Variable& b) { return equal(a.value(), b.value()); },
       kWithoutGil);
@@ -117,37 +117,29 @@ void bind_reductions(py::module_& module) {
 void bind_layers(py::module_& module) {
   module.def("cat", &autograd::cat, kWithoutGil);
   module.def("stack", &autograd::stack, kWithoutGil);
-  module.def(
-      "index_select",
-      [](const Variable& x, std::int64_t dim, const Variable& index, const Variable* out) {
-        return either(
-            "index_select", {&x}, out,
-            [&] { return autograd::index_select(x, dim, index.value()); },
-            [&](Out o) { return index_select(x.value(), dim, index.value(), o); });
-      },
-      kWithoutGil);
+  module.def("index_select", [](const Variable& x, std::int64_t dim, const Variable& index,
+                                const py::object& out) {
+    return either(
+        "index_select", {&x}, out, [&] { return autograd::index_select(x, dim, index.value()); },
+        [&](Out o) { return index_select(x.value(), dim, index.value(), o); });
+  });
   module.def(
       "embedding",
       [](const Variable& input, const Variable& weight, std::optional<std::int64_t> padding) {
         return autograd::embedding(input.value(), weight, padding);
       },
       kWithoutGil);
-  module.def(
-      "matmul",
-      [](const Variable& a, const Variable& b, const Variable* out) {
-        return either(
-            "matmul", {&a, &b}, out, [&] { return autograd::matmul(a, b); },
-            [&](Out o) { return matmul(a.value(), b.value(), o); });
-      },
-      kWithoutGil);
-  module.def(
-      "linear",
-      [](const Variable& x, const Variable& weight, const Variable* bias, const Variable* out) {
-        return either(
-            "linear", {&x, &weight, bias}, out, [&] { return autograd::linear(x, weight, bias); },
-            [&](Out o) { return linear(x.value(), weight.value(), value_if(bias), o); });
-      },
-      kWithoutGil);
+  module.def("matmul", [](const Variable& a, const Variable& b, const py::object& out) {
+    return either(
+        "matmul", {&a, &b}, out, [&] { return autograd::matmul(a, b); },
+        [&](Out o) { return matmul(a.value(), b.value(), o); });
+  });
+  module.def("linear", [](const Variable& x, const Variable& weight, const Variable* bias,
+                          const py::object& out) {
+    return either(
+        "linear", {&x, &weight, bias}, out, [&] { return autograd::linear(x, weight, bias); },
+        [&](Out o) { return linear(x.value(), weight.value(), value_if(bias), o); });
+  });
   module.def(
       "lstm",
       [](const Variable& input, const std::vector<Variable>& hx,

@@ -23,11 +23,9 @@ def stack(tensors: Sequence[Tensor], dim: int = 0) -> Tensor:
 
 def index_select(input: Tensor, dim: int, index: Tensor, *, out: Tensor | None = None) -> Tensor:
     """The entries at `index` along a dimension. It waits for the indices, to check them."""
-    result = _core.index_select(input, dim, index, out)
-    return result if out is None else out
+    return _core.index_select(input, dim, index, out)
 
 
 def matmul(input: Tensor, other: Tensor, *, out: Tensor | None = None) -> Tensor:
     """The matrix product, with batch dimensions broadcast."""
-    result = _core.matmul(input, other, out)
-    return result if out is None else out
+    return _core.matmul(input, other, out)

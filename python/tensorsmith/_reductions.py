@@ -35,8 +35,7 @@ def sum(
     out: Tensor | None = None,
 ) -> Tensor:
     """The sum. That of integers or bools is int64."""
-    result = _core.total(False, input, _listed(dim), keepdim, dtype, out)
-    return result if out is None else out
+    return _core.total(False, input, _listed(dim), keepdim, dtype, out)
 
 
 def mean(
@@ -48,40 +47,35 @@ def mean(
     out: Tensor | None = None,
 ) -> Tensor:
     """The arithmetic mean."""
-    result = _core.total(True, input, _listed(dim), keepdim, dtype, out)
-    return result if out is None else out
+    return _core.total(True, input, _listed(dim), keepdim, dtype, out)
 
 
 def amax(
     input: Tensor, dim: Dims = None, keepdim: bool = False, *, out: Tensor | None = None
 ) -> Tensor:
     """The largest value."""
-    result = _core.extreme(True, input, _listed(dim), keepdim, out)
-    return result if out is None else out
+    return _core.extreme(True, input, _listed(dim), keepdim, out)
 
 
 def amin(
     input: Tensor, dim: Dims = None, keepdim: bool = False, *, out: Tensor | None = None
 ) -> Tensor:
     """The smallest value."""
-    result = _core.extreme(False, input, _listed(dim), keepdim, out)
-    return result if out is None else out
+    return _core.extreme(False, input, _listed(dim), keepdim, out)
 
 
 def argmax(
     input: Tensor, dim: int | None = None, keepdim: bool = False, *, out: Tensor | None = None
 ) -> Tensor:
     """The first position of the largest value; with no `dim`, in the flattened tensor."""
-    result = _core.position(True, input, dim, keepdim, out)
-    return result if out is None else out
+    return _core.position(True, input, dim, keepdim, out)
 
 
 def argmin(
     input: Tensor, dim: int | None = None, keepdim: bool = False, *, out: Tensor | None = None
 ) -> Tensor:
     """The first position of the smallest value; with no `dim`, in the flattened tensor."""
-    result = _core.position(False, input, dim, keepdim, out)
-    return result if out is None else out
+    return _core.position(False, input, dim, keepdim, out)
 
 
 def _extreme(
@@ -118,8 +112,7 @@ def _quantify(every: bool, input: Tensor, dim: Dims, keepdim: bool, out: Tensor 
     # Unlike the other reductions, PyTorch takes an empty `dim` here as none at all.
     if isinstance(dim, Sequence) and not dim:
         input, dim, keepdim = input.unsqueeze(0), 0, False
-    result = _core.quantify(every, input, _listed(dim), keepdim, out)
-    return result if out is None else out
+    return _core.quantify(every, input, _listed(dim), keepdim, out)
 
 
 def any(
@@ -140,16 +133,14 @@ def softmax(
     input: Tensor, dim: int, dtype: _types.dtype | None = None, *, out: Tensor | None = None
 ) -> Tensor:
     """exp(input), scaled to sum to 1 along a dimension."""
-    result = _core.softmax(False, input.to(dtype or input.dtype), dim, out)
-    return result if out is None else out
+    return _core.softmax(False, input.to(dtype or input.dtype), dim, out)
 
 
 def log_softmax(
     input: Tensor, dim: int, dtype: _types.dtype | None = None, *, out: Tensor | None = None
 ) -> Tensor:
     """The logarithm of `softmax`, without its underflow."""
-    result = _core.softmax(True, input.to(dtype or input.dtype), dim, out)
-    return result if out is None else out
+    return _core.softmax(True, input.to(dtype or input.dtype), dim, out)
 
 
 def equal(input: Tensor, other: Tensor) -> bool:

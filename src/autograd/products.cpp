@@ -2,6 +2,7 @@
 #include "autograd/functions.h"
 #include "ops/lstm.h"
 #include "ops/lstm_layer.h"
+#include "ops/matmul.h"
 
 namespace tensorsmith::detail::autograd {
 namespace {
@@ -34,10 +35,6 @@ struct VariableSteps {
                             });
   }
 };
-
-Tensor as_rows(const Tensor& tensor) {
-  return tensor.dim() == 1 ? tensor.unsqueeze(0) : tensor.flatten(0, -2);
-}
 
 }  // namespace
 

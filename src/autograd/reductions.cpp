@@ -1,6 +1,7 @@
 // Gradients of reductions, softmax and the squared error.
 #include "autograd/functions.h"
 #include "ops/checks.h"
+#include "ops/reduce.h"
 #include "tensorsmith/factories.h"
 
 namespace tensorsmith::detail::autograd {
@@ -44,7 +45,7 @@ Variable extreme(bool largest, const Variable& input, const Dims& dims, bool kee
       [x = Saved(name, input.value()), best = Saved(name, result), dims](const Tensor& g,
                                                                          const auto&) -> Gradients {
         const Dims kept = kept_shape(x.get().shape(), dims);
-        const Tensor ties = bitwise_or(eq(x.get(), best.get().reshape(kept)), ne(x.get(), x.get()));
+        const Tensor ties = holds_extreme(x.get(), best.get().reshape(kept));
         return {where(ties, div(g.reshape(kept), tensorsmith::sum(ties, dims, true)), 0)};
       });
 }
@@ -52,8 +53,7 @@ Variable extreme(bool largest, const Variable& input, const Dims& dims, bool kee
 std::array<Variable, 2> extreme_along(bool largest, const Variable& input, std::int64_t dim,
                                       bool keepdim) {
   const std::string_view name = largest ? "max" : "min";
-  const Tensor values = (largest ? amax : amin)(input.value(), {dim}, keepdim, {});
-  const Tensor indices = (largest ? argmax : argmin)(input.value(), dim, keepdim, {});
+  const auto [values, indices] = extremes_along(largest, input.value(), dim, keepdim);
   const auto backward = [saved = Saved(name, indices), shape = input.value().shape(), dim](
                             const Tensor& g, const auto&) -> Gradients {
     if (shape.empty()) return {g};

@@ -24,8 +24,6 @@ void step_cells(const std::array<const Tensor*, 4>& tensors, bool backward) {
   run_kernel(traversal, tensors, args, backward ? 2 : 3);
 }
 
-Tensor as_rows(const Tensor& tensor) { return tensor.flatten(0, 1); }
-
 }  // namespace
 
 LstmTrace lstm_forward(std::vector<Tensor> inputs) {

@@ -1,3 +1,5 @@
+#include "ops/reduce.h"
+
 #include <algorithm>
 #include <limits>
 #include <numeric>
@@ -119,8 +121,9 @@ Tensor quantify(std::string_view operation, Routine routine, const Tensor& input
   return reducer.finish(result, dtype);
 }
 
-Tensor position_of(std::string_view operation, Routine routine, const Tensor& input,
-                   std::optional<std::int64_t> dim, bool keepdim, Out out) {
+// The extreme values, and their first positions, which go to `out`.
+std::pair<Tensor, Tensor> locate(std::string_view operation, Routine routine, const Tensor& input,
+                                 std::optional<std::int64_t> dim, bool keepdim, Out out) {
   const Reducer reducer(operation, input, dim ? Dims{*dim} : Dims{}, keepdim, out);
   reducer.refuse_empty();
   reducer.expect(DType::Int64);
@@ -129,9 +132,9 @@ Tensor position_of(std::string_view operation, Routine routine, const Tensor& in
   if (along_one) spread[wrap_dim(operation, *dim, input.dim())] = reducer.count();
   const Tensor positions = arange(0, reducer.count(), 1, DType::Int64, input.device()).view(spread);
   const Tensor best = extreme(operation, routine, input, dim ? Dims{*dim} : Dims{}, true, {});
-  const Tensor found = bitwise_or(eq(input, best), ne(input, input));
-  return reducer.finish(reducer.fold(Routine::Smallest, where(found, positions, reducer.count())),
-                        DType::Int64);
+  const Tensor found = holds_extreme(input, best);
+  const Tensor first = reducer.fold(Routine::Smallest, where(found, positions, reducer.count()));
+  return {best.view(first.shape()), reducer.finish(first, DType::Int64)};
 }
 
 // The input less its largest value along `dim`, so that no exponential overflows.
@@ -184,11 +187,17 @@ Tensor all(const Tensor& input, const Dims& dims, bool keepdim, Out out) {
 }
 
 Tensor argmax(const Tensor& input, std::optional<std::int64_t> dim, bool keepdim, Out out) {
-  return position_of("argmax", Routine::Largest, input, dim, keepdim, out);
+  return locate("argmax", Routine::Largest, input, dim, keepdim, out).second;
 }
 
 Tensor argmin(const Tensor& input, std::optional<std::int64_t> dim, bool keepdim, Out out) {
-  return position_of("argmin", Routine::Smallest, input, dim, keepdim, out);
+  return locate("argmin", Routine::Smallest, input, dim, keepdim, out).second;
+}
+
+std::pair<Tensor, Tensor> detail::extremes_along(bool largest, const Tensor& input,
+                                                 std::int64_t dim, bool keepdim) {
+  return locate(largest ? "max" : "min", largest ? Routine::Largest : Routine::Smallest, input, dim,
+                keepdim, {});
 }
 
 Tensor softmax(const Tensor& input, std::int64_t dim, Out out) {

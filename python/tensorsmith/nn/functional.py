@@ -44,8 +44,7 @@ def linear(
     input: Tensor, weight: Tensor, bias: Tensor | None = None, *, out: Tensor | None = None
 ) -> Tensor:
     """input @ weight.T + bias."""
-    result = _core.linear(input, weight, bias, out)
-    return result if out is None else out
+    return _core.linear(input, weight, bias, out)
 
 
 def embedding(
