@@ -84,7 +84,8 @@ class Queue {
 /// copies are ordered with no queue, and its destructor waits for them.
 class Lane {
  public:
-  static constexpr std::uint64_t kSlotSize = 1 << 20;
+  /// A thread's slots must stay in its core's cache while it fills them.
+  static constexpr std::uint64_t kSlotSize = 768 << 10;
 
   virtual ~Lane() = default;
   /// Moves on to a slot that no copy is using.
@@ -126,6 +127,8 @@ class Backend {
   virtual std::unique_ptr<Queue> make_queue(std::uint32_t index) = 0;
   /// Needed only where buffers have no `host`.
   virtual std::unique_ptr<Lane> make_lane() { return nullptr; }
+  /// Says that so many lanes are about to be made.
+  virtual void reserve_lanes(std::size_t /*count*/) {}
 };
 
 /// What a build knows about one type of device. Each back end defines its own.

@@ -152,6 +152,7 @@ class CudaBackend final : public Backend {
     return std::make_unique<CudaQueue>(index_, index);
   }
   std::unique_ptr<Lane> make_lane() override { return lanes_.lend(); }
+  void reserve_lanes(std::size_t count) override { lanes_.reserve(count); }
 
  private:
   int index_;

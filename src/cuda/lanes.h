@@ -1,7 +1,5 @@
 #pragma once
 
-#include <cuda_runtime_api.h>
-
 #include <memory>
 #include <mutex>
 #include <vector>
@@ -14,16 +12,17 @@ namespace tensorsmith::detail::cuda {
 class LanePool {
  public:
   explicit LanePool(int device) : device_(device) {}
+  void reserve(std::size_t count);
   std::unique_ptr<Lane> lend();
 
  private:
   struct Slots;
   class PooledLane;
 
+  void grow_to(std::size_t count);
+
   int device_;
   std::mutex mutex_;
-  // One for all lanes, which measured faster than one each.
-  cudaStream_t stream_ = nullptr;
   std::vector<std::shared_ptr<Slots>> idle_;
 };
 

@@ -1,5 +1,6 @@
 #include <algorithm>
 #include <atomic>
+#include <map>
 
 #include "core/checked.h"
 #include "core/dtypes.h"
@@ -17,6 +18,7 @@ namespace {
 
 // Small enough that the checksum finds the bytes still in the cache.
 constexpr std::uint64_t kCachedSize = 128 * kKiB;
+constexpr std::uint64_t kBytesPerThread = 4 * kMiB;
 // One read of a source that is not concurrent, and the longest gap that it crosses.
 constexpr std::uint64_t kWindowSize = 32 * kMiB;
 constexpr std::uint64_t kWidestWindowGap = 64 * kKiB;
@@ -25,6 +27,24 @@ void swap_bytes(Bytes bytes, std::size_t width) {
   if (width == 1) return;
   for (std::size_t at = 0; at < bytes.size(); at += width)
     std::ranges::reverse(bytes.subspan(at, width));
+}
+
+// More threads than a small machine has cores, since a read from the disk leaves one idle.
+std::uint64_t threads_for(std::uint64_t bytes) {
+  return std::min<std::uint64_t>(std::clamp(usable_cores(), 4U, 16U), 1 + bytes / kBytesPerThread);
+}
+
+void reserve_lanes(std::span<const ReadRange> ranges) {
+  std::map<Runtime*, std::uint64_t> staged_bytes;
+  for (const ReadRange& range : ranges) {
+    const Memory* memory = range.size > 0 ? memory_of(range) : nullptr;
+    if (memory != nullptr && memory->host() == nullptr) {
+      staged_bytes[&memory->runtime()] += range.size;
+    }
+  }
+  for (const auto& [runtime, bytes] : staged_bytes) {
+    runtime->backend->reserve_lanes(threads_for(bytes));
+  }
 }
 
 /// The CRC of each range, gathered from its pieces in any order.
@@ -167,10 +187,7 @@ class Load {
   std::size_t run_concurrent(std::span<const ReadTask> tasks) {
     std::size_t count = 1;
     while (count < tasks.size() && tasks[count].source().is_concurrent()) ++count;
-    // More threads than a small machine has cores, since a read from the disk leaves one idle.
-    const std::uint64_t threads = std::min<std::uint64_t>(std::clamp(usable_cores(), 4U, 16U),
-                                                          1 + plan_.total_bytes() / (4 * kMiB));
-    run_tasks(tasks.first(count), threads, nullptr);
+    run_tasks(tasks.first(count), threads_for(plan_.total_bytes()), nullptr);
     return count;
   }
 
@@ -194,8 +211,7 @@ class Load {
     window_.resize(end - begin);
     source.read(begin, window_);
     MemorySource window(window_, source.name(), begin);
-    run_tasks(tasks.first(count),
-              std::min<std::uint64_t>(usable_cores(), 1 + window_.size() / (4 * kMiB)), &window);
+    run_tasks(tasks.first(count), threads_for(window_.size()), &window);
     return count;
   }
 
@@ -224,6 +240,7 @@ void read_ranges(std::span<const ReadRange> ranges, const Progress& progress) {
     if (range.storage && range.size > 0) accesses.push_back({memory_of(range), Mode::Replace});
   }
   wait_for_host(accesses);
+  reserve_lanes(ranges);
   load.run();
 }
 

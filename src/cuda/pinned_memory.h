@@ -1,0 +1,31 @@
+#pragma once
+
+#include <memory>
+
+#include "core/backend.h"
+
+namespace tensorsmith::detail::cuda {
+
+/// Huge pages of our own, registered with the current device: a quarter of cudaHostAlloc's cost.
+class PinnedMemory {
+ public:
+  /// `size` is at least kHugePage, so that no other allocation shares a page.
+  explicit PinnedMemory(std::uint64_t size);
+  ~PinnedMemory();
+  PinnedMemory(const PinnedMemory&) = delete;
+  PinnedMemory& operator=(const PinnedMemory&) = delete;
+
+  std::byte* data() const { return buffer_.host; }
+  /// The address by which kernels reach something in this memory.
+  template <typename T>
+  T* for_kernels(T* on_host) const {
+    return reinterpret_cast<T*>(mapped_ + (reinterpret_cast<const std::byte*>(on_host) - data()));
+  }
+
+ private:
+  std::unique_ptr<Backend> host_ = cpu_driver().open(0);
+  Buffer buffer_;
+  std::byte* mapped_ = nullptr;
+};
+
+}  // namespace tensorsmith::detail::cuda
