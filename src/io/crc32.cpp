@@ -59,6 +59,7 @@ __m128i fold_factors() {
 
 #define TENSORSMITH_CLMUL __attribute__((target("pclmul")))
 #define TENSORSMITH_WIDE_CLMUL __attribute__((target("pclmul,avx2,vpclmulqdq")))
+#define TENSORSMITH_WIDEST_CLMUL __attribute__((target("pclmul,avx512f,vpclmulqdq")))
 
 TENSORSMITH_CLMUL __m128i fold(__m128i block, __m128i factors, const void* onto) {
   return _mm_clmulepi64_si128(block, factors, 0x00) ^ _mm_clmulepi64_si128(block, factors, 0x11) ^
@@ -110,9 +111,32 @@ TENSORSMITH_WIDE_CLMUL std::uint32_t by_wide_clmul(std::uint32_t state,
   return finish(folded, bytes);
 }
 
+TENSORSMITH_WIDEST_CLMUL std::uint32_t by_widest_clmul(std::uint32_t state,
+                                                       std::span<const std::byte> bytes) {
+  const __m128i pair = fold_factors<256>();
+  const __m512i factors = _mm512_set4_epi64(pair[1], pair[0], pair[1], pair[0]);
+  __m512i blocks[4];
+  std::memcpy(blocks, bytes.data(), sizeof blocks);
+  blocks[0] ^= _mm512_set_epi64(0, 0, 0, 0, 0, 0, 0, state);
+  for (bytes = bytes.subspan(256); bytes.size() >= 256; bytes = bytes.subspan(256)) {
+#pragma GCC unroll 4
+    for (std::size_t i = 0; i < 4; ++i) {
+      blocks[i] = _mm512_clmulepi64_epi128(blocks[i], factors, 0x00) ^
+                  _mm512_clmulepi64_epi128(blocks[i], factors, 0x11) ^
+                  _mm512_loadu_si512(&bytes[64 * i]);
+    }
+  }
+  std::array<std::byte, sizeof blocks> folded;
+  std::memcpy(folded.data(), blocks, sizeof blocks);
+  _mm256_zeroupper();
+  return finish(folded, bytes);
+}
+
 std::uint32_t advance(std::uint32_t state, std::span<const std::byte> bytes) {
   static const bool narrow = __builtin_cpu_supports("pclmul");
   static const bool wide = __builtin_cpu_supports("avx2") && __builtin_cpu_supports("vpclmulqdq");
+  static const bool widest = wide && __builtin_cpu_supports("avx512f");
+  if (widest && bytes.size() >= 4096) return by_widest_clmul(state, bytes);
   if (wide && bytes.size() >= 1024) return by_wide_clmul(state, bytes);
   if (narrow && bytes.size() >= 64) return by_clmul(state, bytes);
   return by_table(state, bytes);
