@@ -27,6 +27,9 @@ struct Registered {
 Registered& registered();
 
 std::optional<Scalar> scalar_from(py::handle number);
+/// Raises a TypeError that is clearer than pybind11's list of signatures.
+[[noreturn]] void refuse_type(py::handle argument, const char* expected, const char* remedy);
+inline constexpr const char* kConvertToTensor = "convert it with tensorsmith.tensor()";
 /// A tensor, which `argument` keeps alive, or a number. Throws TypeError for anything else.
 detail::autograd::Input input_from(py::handle argument);
 
@@ -52,11 +55,23 @@ struct type_caster<tensorsmith::DType> {
   bool load(handle source, bool /*convert*/) {
     const auto& dtypes = tensorsmith::python::registered().dtypes;
     const auto found = std::find(dtypes.begin(), dtypes.end(), source.ptr());
+    if (found == dtypes.end()) {
+      tensorsmith::python::refuse_type(source, "a tensorsmith dtype",
+                                       "pass one such as tensorsmith.float32");
+    }
     value = static_cast<tensorsmith::DType>(found - dtypes.begin());
-    return found != dtypes.end();
+    return true;
   }
   static handle cast(tensorsmith::DType dtype, return_value_policy /*policy*/, handle /*parent*/) {
     return handle(tensorsmith::python::registered().dtypes[static_cast<int>(dtype)]).inc_ref();
+  }
+};
+
+template <>
+struct type_caster<tensorsmith::Dims> : list_caster<tensorsmith::Dims, std::int64_t> {
+  bool load(handle source, bool convert) {
+    if (list_caster::load(source, convert)) return true;
+    throw type_error("sizes, strides and dimensions must be integers below 2^63");
   }
 };
 
@@ -85,8 +100,9 @@ struct type_caster<tensorsmith::Scalar> {
 
   bool load(handle source, bool /*convert*/) {
     const std::optional<tensorsmith::Scalar> scalar = tensorsmith::python::scalar_from(source);
-    if (scalar) value = *scalar;
-    return scalar.has_value();
+    if (!scalar) tensorsmith::python::refuse_type(source, "a number", "pass an int or a float");
+    value = *scalar;
+    return true;
   }
   static handle cast(const tensorsmith::Scalar& scalar, return_value_policy /*policy*/,
                      handle /*parent*/) {
@@ -100,6 +116,11 @@ struct type_caster<tensorsmith::Scalar> {
 template <>
 struct type_caster<tensorsmith::python::Variable>
     : type_caster_base<tensorsmith::python::Variable> {
+  bool load(handle source, bool convert) {
+    if (type_caster_base::load(source, convert)) return true;
+    tensorsmith::python::refuse_type(source, "a tensorsmith tensor",
+                                     tensorsmith::python::kConvertToTensor);
+  }
   static handle cast(tensorsmith::python::Variable variable, return_value_policy /*policy*/,
                      handle parent) {
     auto result = reinterpret_steal<object>(

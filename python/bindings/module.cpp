@@ -82,12 +82,18 @@ std::optional<Scalar> scalar_from(py::handle number) {
   return py::hasattr(item, "ndim") ? std::nullopt : scalar_from(item);
 }
 
+void refuse_type(py::handle argument, const char* expected, const char* remedy) {
+  const py::handle type = py::type::handle_of(argument);
+  const std::string module = py::str(type.attr("__module__"));
+  throw py::type_error(detail::text("expected ", expected, ", not ",
+                                    module == "builtins" ? "" : module + ".",
+                                    type.attr("__name__").cast<std::string>(), "; ", remedy));
+}
+
 detail::autograd::Input input_from(py::handle argument) {
   if (py::isinstance<Variable>(argument)) return &argument.cast<const Variable&>();
   if (const std::optional<Scalar> scalar = scalar_from(argument)) return *scalar;
-  throw py::type_error(detail::text("expected a tensorsmith tensor or a number, not ",
-                                    Py_TYPE(argument.ptr())->tp_name,
-                                    "; convert it with tensorsmith.tensor()"));
+  refuse_type(argument, "a tensorsmith tensor or a number", kConvertToTensor);
 }
 
 }  // namespace tensorsmith::python

@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import operator
+
 from . import _core, _streams
 from ._types import DeviceLike, device_name
 
@@ -86,7 +88,7 @@ class DeviceType:
 
     def set_memory_limit(self, limit: int | None, device: DeviceLike | None = None) -> None:
         """Caps the bytes reserved on the device. None restores the default."""
-        if limit is not None and limit < 0:
+        if limit is not None and operator.index(limit) < 0:
             raise ValueError(f"a memory limit cannot be {limit}")
         _core.set_memory_limit(self._one(device), limit)
 

@@ -10,6 +10,8 @@ Progress = Report | bool | None
 @contextlib.contextmanager
 def reporting(progress: Progress, activity: str) -> Iterator[Report | None]:
     """A function of bytes done and bytes in all. True gives a bar, on a terminal, for long work."""
+    if progress and progress is not True and not callable(progress):
+        raise TypeError(f"progress is True or a function of (done, total), not {progress!r}")
     if progress is not True:
         yield progress or None
         return

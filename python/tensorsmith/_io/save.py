@@ -123,6 +123,8 @@ def _save_safetensors(
     if not all(isinstance(text, str) for pair in metadata.items() for text in pair):
         raise TypeError("safetensors metadata maps text to text; convert the rest with str()")
     path = as_path(f)
+    if max_shard_size is not None and not hasattr(max_shard_size, "__index__"):
+        raise TypeError(f"max_shard_size is bytes as an int, such as 10**9, not {max_shard_size!r}")
     if max_shard_size is not None and (path is None or max_shard_size <= 0):
         raise ValueError("max_shard_size needs a path, and a number of bytes above 0")
     if path is not None:
