@@ -62,6 +62,13 @@ def wait_for(device: str) -> None:
     getattr(ts, device).synchronize()
 
 
+def prepare(device: str, payload: int) -> None:
+    if device == "cpu":
+        script = Path(__file__).with_name("touch_memory.py")
+        subprocess.run([sys.executable, script, str(payload * 3 // 2)], check=True)
+    wait_for(device)
+
+
 def make_state(shapes: Shapes, device: str) -> dict[str, torch.Tensor]:
     torch.manual_seed(0)
     return {name: torch.rand(shape, device=device) for name, shape in shapes.items()}
@@ -102,9 +109,8 @@ def write_files(folder: Path, shapes: Shapes, kinds: set[str], device: str) -> i
 
 
 def peak_bytes() -> int:
-    return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * (
-        1 if sys.platform == "darwin" else 1024
-    )
+    unit = 1 if sys.platform == "darwin" else 1024
+    return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * unit
 
 
 def time_load(name: str, folder: Path, device: str, cold: bool) -> tuple[float, int, int | None]:
@@ -116,7 +122,7 @@ def time_load(name: str, folder: Path, device: str, cold: bool) -> tuple[float, 
         with open(path, "rb") as file:
             os.fsync(file.fileno())
             os.posix_fadvise(file.fileno(), 0, 0, os.POSIX_FADV_DONTNEED)
-    wait_for(device)
+    prepare(device, os.path.getsize(folder / NAMES["zip"]))
     before, started = peak_bytes(), time.perf_counter()
     tensors = load(path, device)
     wait_for(device)
@@ -132,7 +138,7 @@ def time_save(name: str, folder: Path, shapes: Shapes, device: str) -> tuple[flo
         "safetensors": lambda: safetensors.torch.save_file(state, path),
     }[name]
     ts.empty(1, device=device)
-    wait_for(device)
+    prepare(device, sum(tensor.nbytes for tensor in state.values()))
     started = time.perf_counter()
     save()
     seconds = time.perf_counter() - started
