@@ -1,9 +1,10 @@
 # Each target sets up what it needs, in .venv and build/.
 PYTHON ?= python3
 BUILD ?= build/test
+FUZZ_SECONDS ?= 1800
 export PATH := $(CURDIR)/.venv/bin:$(PATH)
 
-.PHONY: demo install build test test-slow test-packaging test-portability sanitize lint format bench
+.PHONY: demo install build test test-slow test-packaging test-portability sanitize fuzz lint format bench
 
 demo: install
 	.venv/bin/python examples/demo.py $(if $(FILE),"$(FILE)")
@@ -28,6 +29,11 @@ test-packaging: .venv/requirements.txt
 sanitize: build
 	tools/sanitize.sh address,undefined
 	tools/sanitize.sh thread
+
+fuzz: .venv/requirements.txt
+	tools/system_packages.sh test
+	.venv/bin/python -m pip install --quiet atheris
+	tools/fuzz.sh -max_total_time=$(FUZZ_SECONDS)
 
 lint: build
 	tools/lint.sh $(BUILD)

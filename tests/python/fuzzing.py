@@ -1,6 +1,6 @@
 """Feeds the parsers damaged files. Each must load or raise CheckpointError, in bounded memory.
 
-`python fuzzing.py CORPUS -max_total_time=600` is the coverage-guided run, which needs atheris.
+CI calls `mutate`. `make fuzz` runs this file, for the coverage-guided search.
 """
 
 import collections
@@ -53,6 +53,9 @@ SEEDS = [
     PICKLE + RECORDS["data.pkl"],
     *(PICKLE + pickle.dumps(STANDARD_VALUES, protocol) for protocol in (0, 2, 5)),
     SHARD_INDEX + INDEX.read_bytes(),
+    # Small files, in which most changes reach the part that they are there for.
+    *(WHOLE_FILE + saved_by_torch(part, legacy=True) for part in RICH[2][:6] + RICH[3]),
+    *(WHOLE_FILE + pickle.dumps(value, 4) for value in STANDARD_VALUES),
 ]
 
 
