@@ -239,14 +239,15 @@ def test_python_2_strings_keep_their_bytes():
     assert (loaded[0].tolist(), *loaded[1:]) == ([1.5, -2.25], "é", b"\xff", "a\n")
 
 
+class Remote:
+    def __init__(self, function, data):
+        self.reduced = function, (data, torch.bfloat16, "xla:0", False)
+
+    def __reduce__(self):
+        return self.reduced
+
+
 def test_a_tensor_from_a_device_with_no_storages():
-    class Remote:
-        def __init__(self, function, data):
-            self.reduced = function, (data, torch.bfloat16, "xla:0", False)
-
-        def __reduce__(self):
-            return self.reduced
-
     utils = torch._utils
     content = saved_by_torch(
         [

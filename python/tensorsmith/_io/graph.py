@@ -171,7 +171,7 @@ class StoredTensor:
     ) -> None:
         shape = plain_sizes(shape)
         strides = plain_sizes(strides)
-        extent = _core.extent(shape, strides, offset)
+        extent = _core.extent(shape, strides, whole_number(offset))
         self.stored = None
         if view is not None:
             self.stored = view.stored
@@ -196,6 +196,13 @@ class StoredTensor:
         duplicate = StoredTensor.__new__(StoredTensor)
         vars(duplicate).update(vars(self))
         return duplicate
+
+
+def whole_number(value: Any) -> int:
+    """Checked here, as a library's error would print a wrong value, however large it is."""
+    if type(value) is not int or not 0 <= value < 2**63:
+        raise Damaged("it has something else where a count must be")
+    return value
 
 
 def plain_sizes(sizes: Any) -> tuple[int, ...]:

@@ -8,10 +8,10 @@ from typing import Any
 
 from .._core import CheckpointError
 from .faults import Damaged, shown
-from .graph import Archive, Extent, StorageView, StoredBytes, StoredTensor
+from .graph import Archive, Extent, StorageView, StoredBytes, StoredTensor, whole_number
 from .rebuild import storage_dtype
 from .sources import Input, Window, of_bytes
-from .storages import StorageTable, whole_number
+from .storages import StorageTable
 from .unpickler import PersistentLoad, read_pickle
 
 _MAGIC = 119547037146038801333356

@@ -8,7 +8,7 @@ from typing import Any
 from .. import _core
 from .._storage import wrap_storage
 from .faults import Damaged
-from .graph import Archive, Extent, StorageView, StoredBytes
+from .graph import Archive, Extent, StorageView, StoredBytes, whole_number
 from .rebuild import storage_dtype
 
 _LONGEST_KEY = 255
@@ -54,12 +54,6 @@ class StorageTable:
             whole_number(start) * dtype.itemsize,
             whole_number(count) * dtype.itemsize,
         )
-
-
-def whole_number(value: Any) -> int:
-    if type(value) is not int or not 0 <= value < 2**63:
-        raise Damaged("it has something else where a count must be")
-    return value
 
 
 def read_extent(extent: Extent, verify: bool = True) -> bytes:
