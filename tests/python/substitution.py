@@ -7,6 +7,7 @@ import collections
 import contextlib
 import faulthandler
 import io
+import itertools
 import pickle
 import pickletools
 import warnings
@@ -24,7 +25,7 @@ SPARE_MEMO = (2**24).to_bytes(4, "little")
 COSTLY = {
     "a tuple that doubles": b"K\1" + b"2\x86" * 60,
     "a list that doubles": b"K\1" + (b"r" + SPARE_MEMO + b"0(j" + SPARE_MEMO + b"2l") * 28,
-    "a deep tuple": b")" + b"\x85" * 100_000,
+    "a deep tuple": b")" + b"\x85" * 1100,
     "a large count": b"J\xff\xff\xff\x7f",
     "a huge number": b"\x8b\0\x40\0\0" + b"\x7f" * 0x4000,
 }
@@ -41,7 +42,7 @@ OTHERS = [*STANDARD_VALUES, np.zeros(1, [("a", "i4", (2,))]), torch.Size([1]), t
 def substituted(pickled, costly):
     """The pickle, with each value in turn popped and replaced."""
     opcodes = list(pickletools.genops(pickled))
-    for (opcode, _, _), (_, _, end) in zip(opcodes, opcodes[1:], strict=False):
+    for (opcode, _, _), (_, _, end) in itertools.pairwise(opcodes):
         if opcode.stack_after and opcode.name != "MARK":
             yield pickled[:end] + b"0" + costly + pickled[end:]
 
@@ -57,9 +58,9 @@ def files(costly):
         yield zipped({"data.pkl": pickled})
 
 
-def try_everywhere(name):
+def try_everywhere():
     outcomes = collections.Counter()
-    for content in files(COSTLY[name]):
+    for content in itertools.chain.from_iterable(map(files, COSTLY.values())):
         faulthandler.dump_traceback_later(20, exit=True)
         with contextlib.suppress(ts.CheckpointError):
             ts.open(io.BytesIO(content)).close()

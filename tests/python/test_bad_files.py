@@ -139,6 +139,36 @@ def test_a_pickle_cannot_alter_our_own_objects(target):
     assert (repr(ts.float32), repr(ts.strided)) == ("tensorsmith.float32", "tensorsmith.strided")
 
 
+class Structure:
+    """Pickles as a NumPy dtype of 8 bytes with these (dtype, offset) fields."""
+
+    def __init__(self, **fields):
+        self.fields = fields
+
+    def __reduce__(self):
+        state = 3, "|", None, tuple(self.fields), self.fields, 8, 1, 16
+        return np.dtype, ("V8", False, True), state
+
+
+class Array:
+    def __init__(self, dtype, count, data):
+        self.state = 1, (count,), dtype, False, data
+
+    def __reduce__(self):
+        return *np.ones(1).__reduce__()[:2], self.state
+
+
+def body_of(value):
+    return pickle.dumps(value, 2)[2:-1]
+
+
+def doubled_dtype(times):
+    dtype = np.dtype("i8")
+    for _ in range(times):
+        dtype = Structure(a=(dtype, 0), b=(dtype, 0))
+    return dtype
+
+
 DOUBLING = b"N" + b"2\x86" * 100
 BOMBS = {
     "deep lists": b"]" * 100_000 + b"a" * 99_999,
@@ -152,9 +182,14 @@ BOMBS = {
     + b"h\1h\0R" * 20_000
     + b"l",
     "a huge length": b"\x8e" + (2**60).to_bytes(8, "little"),
-    "a huge array": pickle.dumps(np.ones(1), 2)[2:-1].replace(
-        b"K\1K\1\x85", b"K\1J\xff\xff\xff\x7f\x85"
+    "a huge array": body_of(Array(np.dtype("f8"), 2**31 - 1, bytes(8))),
+    "a huge array of empty items": body_of(Array(np.dtype([]), 2**60, b"")),
+    "a dtype that doubles": body_of(doubled_dtype(60)),
+    "fields that overlap in many items": body_of(Array(doubled_dtype(14), 5000, bytes(40_000))),
+    "a field far outside its item": body_of(
+        Array(Structure(a=(np.dtype("i4"), 2**31 - 1)), 1, bytes(8))
     ),
+    "a time unit of no length": body_of(np.dtype("M8[7s]")).replace(b"K\7", b"K\0"),
 }
 
 
@@ -170,7 +205,18 @@ def test_a_numpy_string_with_no_such_character(value):
         load_pickle(pickle.dumps(value, 3)[2:-1].replace(b"Q\0\0\0", b"Q\0\0\7"))
 
 
+def test_expanded_indices_are_not_left_for_torch_to_walk():
+    count = 2**40
+    indices, values = torch.zeros(1, 1, dtype=torch.int64), torch.ones(1)
+    parts = indices.expand(1, count), values.expand(count), torch.Size([1])
+    content = saved_by_torch(torch.sparse_coo_tensor(*parts, check_invariants=False))
+    assert load_bytes(content).values.shape == (count,)
+    with pytest.raises(ts.CheckpointError, match="max_expansion"):
+        load_bytes(content, framework="torch")
+
+
 def test_harmless_extremes_load_cheaply():
+    assert load_pickle(body_of(Array(doubled_dtype(2), 1, b"\7" + bytes(7))))["b"]["a"] == 7
     assert load_pickle(b"K\7r\xff\xff\xff\x7f") == 7
     assert type(load_pickle(b"c__builtin__\nbytearray\nJ\xff\xff\xff\x7f\x85R")) is ts.Opaque
     assert len(load_pickle(DOUBLING)) == 2
@@ -211,3 +257,11 @@ def test_seeded_mutations_give_a_result_or_a_checkpoint_error():
     assert "refused" in run_python(
         "import fuzzing; fuzzing.mutate(3000)", cwd=ROOT / "tests/python"
     )
+
+
+def test_a_costly_value_in_any_place_gives_a_result_or_a_checkpoint_error():
+    outcomes = run_python(
+        "import substitution; substitution.try_everywhere()", cwd=ROOT / "tests/python"
+    )
+    assert "refused" in outcomes
+    assert "loaded" in outcomes

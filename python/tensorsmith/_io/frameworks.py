@@ -9,7 +9,7 @@ from .. import _core, _types
 from .._records import Record
 from .._storage import wrap_storage
 from .._tensor import Parameter, Tensor
-from .faults import blameless
+from .faults import Budget, blameless
 from .graph import StorageView, StoredTensor
 from .reader import Reader
 
@@ -29,7 +29,7 @@ class Framework:
     def storage(self, view: StorageView) -> Any:
         return view
 
-    def record(self, record: Record) -> Any:
+    def record(self, record: Record, budget: Budget) -> Any:
         return record
 
     def constant(self, constant: _types.Constant) -> Any:

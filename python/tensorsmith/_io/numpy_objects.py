@@ -12,32 +12,64 @@ import numpy as np
 
 from .._types import as_dtype
 from .faults import Budget, Damaged
-from .graph import Archive, Extent, StorageView, StoredBytes, StoredTensor
+from .graph import Archive, Extent, StorageView, StoredBytes, StoredTensor, whole_number
 from .python_objects import NotPlain, as_bytes, expect
 from .sources import of_bytes
 
 _CODE = re.compile(r"[biufcSUVOMm]\d{0,9}")
+_TIME_UNIT = re.compile(r"\[[1-9]\d{0,8}[A-Za-z]{1,2}\]")
+_MOST_DIMENSIONS = 64
 
 
-def _dtype(code: Any, state: Any) -> Any:
+def _dtype(code: Any, state: Any, budget: Budget) -> Any:
     if type(code) is not str or not _CODE.fullmatch(code) or type(state) is not tuple:
         raise NotPlain
     order, subarray, names, fields = state[1:5]
     if code[0] in "Mm":
-        unit, count = state[8][1][:2]
-        code += "" if as_bytes(unit) == b"generic" else f"[{count:d}{as_bytes(unit).decode()}]"
+        code += _time_unit(*state[8][1][:2])
     dtype = np.dtype("O" if code[0] == "O" else code)
     if subarray is not None:
-        dtype = np.dtype((_checked(subarray[0]), subarray[1]))
+        base, shape = subarray
+        dtype = np.dtype((_checked(base), shape if type(shape) is int else _integers(shape)))
     elif names is not None:
-        formats = [_checked(fields[name][0]) for name in expect(names, str)]
-        offsets = [fields[name][1] for name in names]
-        dtype = np.dtype(
-            {"names": names, "formats": formats, "offsets": offsets, "itemsize": state[5]}
-        )
+        budget.spend(len(names))
+        dtype = _structure(expect(names, str), fields, whole_number(state[5]))
     if dtype.hasobject and code[0] != "O":
         raise NotPlain
+    _count_values(dtype, budget)
     return dtype.newbyteorder(order) if order == ">" else dtype
+
+
+def _time_unit(name: Any, count: Any) -> str:
+    if as_bytes(name) == b"generic":
+        return ""
+    unit = f"[{count:d}{as_bytes(name).decode()}]"
+    if not _TIME_UNIT.fullmatch(unit):
+        raise Damaged("a NumPy date has an unknown unit")
+    return unit
+
+
+def _structure(names: tuple[str, ...], fields: Any, size: int) -> Any:
+    formats = [_checked(fields[name][0]) for name in names]
+    offsets = [whole_number(fields[name][1]) for name in names]
+    # NumPy's own check overflows, and it then reads outside the array.
+    if any(at + field.itemsize > size for at, field in zip(offsets, formats, strict=True)):
+        raise Damaged("a NumPy dtype has a field outside its items")
+    return np.dtype({"names": names, "formats": formats, "offsets": offsets, "itemsize": size})
+
+
+def _count_values(dtype: Any, budget: Budget) -> int:
+    """In one item. Its size is no bound, as fields can overlap, be empty and share a dtype."""
+    budget.spend(1)
+    if dtype.subdtype is not None:
+        return max(1, math.prod(dtype.shape)) * _count_values(dtype.subdtype[0], budget)
+    return sum(_count_values(dtype[name], budget) for name in dtype.names or ()) or 1
+
+
+def _integers(values: Any) -> tuple[int, ...]:
+    if len(values) > _MOST_DIMENSIONS:
+        raise NotPlain
+    return expect(tuple(values), int)
 
 
 def _checked(dtype: Any) -> Any:
@@ -47,9 +79,7 @@ def _checked(dtype: Any) -> Any:
 
 
 def _array(content: Any, dtype: Any, shape: Any, order: str, budget: Budget) -> Any:
-    if len(shape) > 64:
-        raise NotPlain
-    count = math.prod(expect(tuple(shape), int))
+    count = math.prod(map(whole_number, _integers(shape)))
     budget.spend(len(content))
     if _checked(dtype).hasobject:
         if len(content) != count:
@@ -61,6 +91,7 @@ def _array(content: Any, dtype: Any, shape: Any, order: str, budget: Budget) -> 
     data = bytearray(as_bytes(content))
     if len(data) != count * dtype.itemsize:
         raise Damaged("a NumPy array's data does not match its shape")
+    budget.spend(max(0, count * _count_values(dtype, budget) - len(data)))
     array = np.ndarray(shape, dtype, data, order="F" if order == "F" else "C").copy(order="K")
     _check_text(array, budget)
     return array
@@ -80,13 +111,12 @@ def _check_text(array: Any, budget: Budget) -> None:
 
 def build(name: str, args: tuple[Any, ...], state: Any, budget: Budget) -> Any:
     if name == "dtype":
-        budget.spend(len(state[4] or ()) if type(state) is tuple else 0)
-        return _dtype(args[0], state)
+        return _dtype(args[0], state, budget)
     if name == "scalar":
         return _array(args[1], args[0], (), "C", budget)[()]
     if name == "_frombuffer":
         array = _array(args[0], args[1], args[2], args[3], budget)
-        return array.transpose(args[4]) if len(args) > 4 and args[4] is not None else array
+        return array if len(args) < 5 or args[4] is None else array.transpose(_integers(args[4]))
     if args[0].name != "numpy.ndarray":
         raise NotPlain
     shape, dtype, is_fortran, content = state[-4:]
@@ -96,7 +126,7 @@ def build(name: str, args: tuple[Any, ...], state: Any, budget: Budget) -> Any:
 def array_as_stored(archive: Archive, node: Any) -> StoredTensor:
     """The data of a tensor that was saved as an array, from a device with no storages."""
     shape, dtype_node, is_fortran, content = node.state[-4:]
-    dtype = _dtype(dtype_node.args[0], dtype_node.state[:5])
+    dtype = _dtype(dtype_node.args[0], dtype_node.state[:5], archive.budget)
     array = _array(content, dtype, shape, "F" if is_fortran else "C", archive.budget)
     array = array.astype(dtype.newbyteorder("="), order="C")
     element = as_dtype(array.dtype)

@@ -120,9 +120,8 @@ class Realizer:
         return made
 
     def _composite(self, node: Composite) -> Any:
-        return self._framework.record(
-            node.kind(**{name: self.realize(part) for name, part in node.parts.items()})
-        )
+        parts = {name: self.realize(part) for name, part in node.parts.items()}
+        return self._framework.record(node.kind(**parts), self._budget)
 
     def _call(self, node: Call) -> Any:
         path = node.callee.path if type(node.callee) is Global else ""

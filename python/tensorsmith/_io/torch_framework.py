@@ -11,7 +11,7 @@ from .. import _core, _types
 from .._interop.torch import bytes_to_torch, view_in_torch
 from .._records import NestedTensor, QuantizedTensor, Record, SparseTensor
 from .._types import LAYOUTS
-from .faults import Damaged, blameless, shown
+from .faults import Budget, Damaged, blameless, shown
 from .frameworks import Reading, can_require_grad
 from .graph import StorageView, StoredTensor
 from .reader import Reader
@@ -61,23 +61,40 @@ class Torch(Reading):
         except RuntimeError:  # a type that only a plug-in adds
             return device
 
-    def record(self, record: Record) -> Any:
+    def record(self, record: Record, budget: Budget) -> Any:
         try:
             if isinstance(record, SparseTensor):
+                _check_parts(budget, *record.indices, record.is_coalesced)
                 return _sparse(record)
             if isinstance(record, QuantizedTensor):
+                _check_parts(budget, record.scale, record.zero_point, record.axis)
                 return _quantized(record)
             assert isinstance(record, NestedTensor)
             if record.layout == self.constant(LAYOUTS["jagged"]):
+                parts = [record.parts.get(name) for name in ("values", "offsets", "lengths")]
+                dimension = record.parts.get("_ragged_idx", 1)
+                _check_parts(budget, *parts, dimension)
                 return torch.nested.nested_tensor_from_jagged(
-                    *(record.parts.get(name) for name in ("values", "offsets", "lengths")),
-                    jagged_dim=record.parts.get("_ragged_idx", 1),
+                    *parts, jagged_dim=dimension
                 ).requires_grad_(bool(record.parts.get("requires_grad")))
+            _check_parts(budget, *record.parts.values())
             return torch._utils._rebuild_nested_tensor(*record.parts.values())
         except RuntimeError as refusal:
             raise Damaged(
                 f"PyTorch refuses a {type(record).__name__} in it ({shown(str(refusal))})"
             ) from refusal
+
+
+def _check_parts(budget: Budget, *parts: Any) -> None:
+    """PyTorch walks what it is given, however far that nests or is expanded."""
+    for part in parts:
+        if isinstance(part, torch.Tensor):
+            budget.spend(max(0, part.numel() - part.untyped_storage().nbytes()))
+        elif part is not None:
+            numbers = part if type(part) is list else [part]
+            budget.spend(len(numbers))
+            if not all(type(number) in (bool, int, float) for number in numbers):
+                raise Damaged("a tensor has a part that is neither a tensor nor a number")
 
 
 def _sparse(record: Any) -> Any:
