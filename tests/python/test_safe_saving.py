@@ -1,5 +1,7 @@
 """A save leaves the old checkpoint or the new one, and nothing else."""
 
+import gc
+import io
 import os
 import stat
 import threading
@@ -134,3 +136,18 @@ def test_a_file_object_that_takes_little_at_a_time():
     file = Slow()
     ts.save(ts.arange(500), file)
     assert load_bytes(file.taken).tolist() == list(range(500))
+
+
+@pytest.mark.parametrize("enabled", [True, False])
+def test_the_collector_is_left_as_it_was(enabled, path):
+    (gc.enable if enabled else gc.disable)()
+    try:
+        ts.save([ts.ones(2)], path)
+        ts.load(path)
+        with pytest.raises(TypeError):
+            ts.save(lambda: None, path)
+        with pytest.raises(ts.CheckpointError):
+            ts.load(io.BytesIO())
+        assert gc.isenabled() == enabled
+    finally:
+        gc.enable()

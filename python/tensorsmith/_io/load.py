@@ -1,12 +1,11 @@
 from __future__ import annotations
 
-import contextlib
-import gc
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable
 from typing import Any
 
 from .. import _types
 from .allowed import Allowed
+from .collector import without_collections
 from .containers import parse
 from .faults import blaming
 from .frameworks import default_location, framework_named
@@ -23,18 +22,6 @@ def floating_dtype(given: object) -> _types.dtype | None:
     if dtype is not None and not (dtype.is_floating_point and dtype._is_numeric):
         raise TypeError(f"dtype= casts floating tensors to a floating type, which {dtype} is not")
     return dtype
-
-
-@contextlib.contextmanager
-def _without_collections() -> Iterator[None]:
-    """A load makes many objects and no garbage, so the collector would only slow it down."""
-    was_enabled = gc.isenabled()
-    gc.disable()
-    try:
-        yield
-    finally:
-        if was_enabled:
-            gc.enable()
 
 
 def load(
@@ -73,7 +60,7 @@ def load(
         with blaming(archive.name):
             return realizer.realize(archive.root)
 
-    with _without_collections():
+    with without_collections():
         archive = parse(f, verify)
         try:
             loaded = objects_of(archive)

@@ -9,6 +9,7 @@ from typing import Any
 from .. import _core
 from .._interop import adopt, is_foreign
 from .._tensor import Tensor
+from .collector import without_collections
 from .pickler import Pickler
 from .progress import Progress, Report, reporting
 from .sources import FileLike, as_path
@@ -85,6 +86,13 @@ def save_zip(
     obj: Any, f: FileLike, durable: bool, report: Report | None, location: str | None = None
 ) -> None:
     """With a `location`, every storage is tagged with it."""
+    with without_collections():
+        records = _records(obj, location)
+    with _sink_for(f, durable) as sink:
+        write_zip(sink, records, report)
+
+
+def _records(obj: Any, location: str | None) -> dict[str, bytes | _core.Storage]:
     pickler = Pickler(location)
     try:
         pickled, storages = pickler.run(obj)
@@ -97,8 +105,7 @@ def save_zip(
     records["version"] = b"3\n"
     if pickler.array_keys:
         records[ARRAY_KEYS_RECORD] = " ".join(pickler.array_keys).encode()
-    with _sink_for(f, durable) as sink:
-        write_zip(sink, records, report)
+    return records
 
 
 def _named_tensors(obj: Any) -> list[tuple[str, Tensor]]:
