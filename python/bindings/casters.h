@@ -69,6 +69,7 @@ struct type_caster<tensorsmith::DType> {
 
 template <>
 struct type_caster<tensorsmith::Dims> : list_caster<tensorsmith::Dims, std::int64_t> {
+  // NOLINTNEXTLINE(bugprone-derived-method-shadowing-base-method): pybind11 calls it by name
   bool load(handle source, bool convert) {
     if (list_caster::load(source, convert)) return true;
     throw type_error("sizes, strides and dimensions must be integers below 2^63");
@@ -116,6 +117,7 @@ struct type_caster<tensorsmith::Scalar> {
 template <>
 struct type_caster<tensorsmith::python::Variable>
     : type_caster_base<tensorsmith::python::Variable> {
+  // NOLINTNEXTLINE(bugprone-derived-method-shadowing-base-method): pybind11 calls it by name
   bool load(handle source, bool convert) {
     if (type_caster_base::load(source, convert)) return true;
     tensorsmith::python::refuse_type(source, "a tensorsmith tensor",

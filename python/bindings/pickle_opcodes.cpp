@@ -125,6 +125,7 @@ class PickleMachine {
 
   void push_text(std::size_t size) {
     const std::string_view utf8 = take(size);
+    // NOLINTNEXTLINE(bugprone-suspicious-stringview-data-usage): the length is passed
     stack_.append(owned(PyUnicode_DecodeUTF8(utf8.data(), std::ssize(utf8), "surrogatepass")));
   }
 
