@@ -1,10 +1,10 @@
 // Sources, sinks, the Serializer, and the formats that the core reads.
 #include "casters.h"
 
-#include "io/recognise.h"
-#include "io/safetensors_save.h"
-#include "io/serializer.h"
-#include "io/shard_index.h"
+#include "io/formats/recognise.h"
+#include "io/formats/safetensors_save.h"
+#include "io/formats/shard_index.h"
+#include "io/transfer/serializer.h"
 
 namespace tensorsmith::python {
 namespace {

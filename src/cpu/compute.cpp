@@ -3,12 +3,13 @@
 
 #include "cpu/kernels.h"
 #include "cpu/runs.h"
-#include "cpu/simd.h"
 #include "cpu/vector_math.h"
+#include "host/simd.h"
 
 namespace tensorsmith::detail::cpu {
 namespace {
 
+using namespace host;
 using namespace kernels;
 
 constexpr u64 kGrain = 1 << 15;

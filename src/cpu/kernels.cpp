@@ -3,12 +3,14 @@
 #include <array>
 #include <cstring>
 
-#include "cpu/cast.h"
 #include "cpu/runs.h"
-#include "cpu/simd.h"
+#include "host/cast.h"
+#include "host/simd.h"
 
 namespace tensorsmith::detail::cpu {
 namespace {
+
+using namespace host;
 
 constexpr u64 kGrainBytes = 1 << 17;
 

@@ -3,15 +3,16 @@
 #include <type_traits>
 #include <utility>
 
-#include "cpu/cast.h"
 #include "cpu/kernels.h"
 #include "cpu/runs.h"
-#include "cpu/simd.h"
 #include "cpu/vector_math.h"
+#include "host/cast.h"
+#include "host/simd.h"
 
 namespace tensorsmith::detail::cpu {
 namespace {
 
+using namespace host;
 using namespace kernels;
 
 constexpr u64 kBlock = 512;

@@ -4,9 +4,11 @@
 
 #include "core/backend.h"
 #include "core/parallel.h"
+#include "host/width.h"
 
 namespace tensorsmith::detail::cpu {
 
+using host::with_width;
 using kernels::u32;
 using kernels::u64;
 using kernels::u8;
@@ -35,18 +37,6 @@ void for_each_run(const kernels::Walk& walk, u64 grain, const Visit& visit) {
       }
     }
   });
-}
-
-/// Calls `visit` with a value of an unsigned type that is `width` bytes wide.
-template <typename Visit>
-void with_width(u64 width, const Visit& visit) {
-  switch (width) {
-    case 1: return visit(u8{});
-    case 2: return visit(kernels::u16{});
-    case 4: return visit(u32{});
-    case 8: return visit(u64{});
-    default: return visit(kernels::Chunk{});
-  }
 }
 
 }  // namespace tensorsmith::detail::cpu

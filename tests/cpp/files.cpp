@@ -4,7 +4,7 @@
 #include <fstream>
 #include <random>
 
-#include "io/serializer.h"
+#include "io/transfer/serializer.h"
 #include "support.h"
 
 namespace detail = ts::detail;

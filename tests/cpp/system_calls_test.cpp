@@ -5,7 +5,7 @@
 
 #include <atomic>
 
-#include "io/source.h"
+#include "io/bytes/source.h"
 #include "support.h"
 
 namespace {

@@ -44,7 +44,7 @@ def relative(path):
 
 
 def sources():
-    portable = [path for path in ROOT.glob("src/*/*.cpp") if path.parent.name != "cuda"]
+    portable = [path for path in ROOT.glob("src/**/*.cpp") if path.parent.name != "cuda"]
     return sorted([*portable, *ROOT.glob("metal/*.mm"), *ROOT.glob("python/bindings/*.cpp")])
 
 
@@ -75,7 +75,7 @@ def test_an_unguarded_method_of_macos_15_is_caught(tmp_path):
 
 
 def test_the_arm_crc_instructions_under_qemu(tmp_path):
-    files = ROOT / "tests/cpp/crc32_test.cpp", ROOT / "src/io/crc32.cpp"
+    files = ROOT / "tests/cpp/crc32_test.cpp", ROOT / "src/io/bytes/crc32.cpp"
     built = run(
         "aarch64-linux-gnu-g++",
         "-std=c++20",

@@ -1,4 +1,4 @@
-#include "io/json.h"
+#include "io/formats/json.h"
 
 #include <algorithm>
 #include <bit>

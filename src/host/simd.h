@@ -8,7 +8,7 @@
 #define TENSORSMITH_INDEPENDENT _Pragma("GCC ivdep")
 #endif
 
-namespace tensorsmith::detail::cpu {
+namespace tensorsmith::detail::host {
 
 #if defined(__x86_64__)
 inline bool has_avx2() {
@@ -56,4 +56,4 @@ void widely_vectorised(const Loop& loop) {
   vectorised(loop);
 }
 
-}  // namespace tensorsmith::detail::cpu
+}  // namespace tensorsmith::detail::host

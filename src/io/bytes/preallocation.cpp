@@ -1,4 +1,4 @@
-#include "io/preallocation.h"
+#include "io/bytes/preallocation.h"
 
 #include <fcntl.h>
 #include <sys/mman.h>

@@ -1,4 +1,4 @@
-#include "io/inflater.h"
+#include "io/bytes/inflater.h"
 
 #include <algorithm>
 #include <new>

@@ -5,12 +5,12 @@
 #include "core/checked.h"
 #include "core/dtypes.h"
 #include "core/parallel.h"
-#include "cpu/cast.h"
-#include "io/crc32.h"
-#include "io/inflater.h"
-#include "io/read_plan.h"
-#include "io/serializer.h"
-#include "io/staging.h"
+#include "host/cast.h"
+#include "io/bytes/crc32.h"
+#include "io/bytes/inflater.h"
+#include "io/transfer/read_plan.h"
+#include "io/transfer/serializer.h"
+#include "io/transfer/staging.h"
 #include "tensorsmith/error.h"
 
 namespace tensorsmith::detail {
@@ -125,8 +125,8 @@ class Reader {
       }
       swap_bytes(in, range.swap_width);
       if (range.cast) {
-        cpu::cast_dense(out.data(), kernel_type(range.cast->to), in.data(),
-                        kernel_type(range.cast->from), size / itemsize(range.cast->from));
+        host::cast_dense(out.data(), kernel_type(range.cast->to), in.data(),
+                         kernel_type(range.cast->from), size / itemsize(range.cast->from));
       }
       if (memory != nullptr) deliver(*memory, offset, out);
       job_.advance(size);

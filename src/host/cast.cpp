@@ -1,4 +1,4 @@
-#include "cpu/cast.h"
+#include "host/cast.h"
 
 #include <algorithm>
 #include <array>
@@ -11,13 +11,13 @@
 #include <immintrin.h>
 #endif
 
-#include "cpu/runs.h"
-#include "cpu/simd.h"
+#include "host/simd.h"
+#include "host/width.h"
 
-namespace tensorsmith::detail::cpu {
+namespace tensorsmith::detail::host {
 namespace {
 
-using namespace kernels;
+using namespace tensorsmith_kernels;
 
 // Any non-zero byte is true, which C++'s bool does not promise.
 enum class BoolByte : u8 {};
@@ -153,4 +153,4 @@ void move_run(void* out, u64 out_stride, const void* in, u64 in_stride, u64 widt
   });
 }
 
-}  // namespace tensorsmith::detail::cpu
+}  // namespace tensorsmith::detail::host

@@ -5,7 +5,7 @@
 #include <span>
 #include <vector>
 
-#include "io/serializer.h"
+#include "io/transfer/serializer.h"
 
 namespace tensorsmith::detail {
 

@@ -5,7 +5,7 @@
 #include <utility>
 #include <vector>
 
-#include "io/source.h"
+#include "io/bytes/source.h"
 #include "tensorsmith/safetensors.h"
 
 namespace tensorsmith::detail {

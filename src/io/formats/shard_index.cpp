@@ -1,12 +1,12 @@
-#include "io/shard_index.h"
+#include "io/formats/shard_index.h"
 
 #include <algorithm>
 #include <set>
 
 #include "core/text.h"
-#include "io/json.h"
-#include "io/safetensors_header.h"
-#include "io/source.h"
+#include "io/bytes/source.h"
+#include "io/formats/json.h"
+#include "io/formats/safetensors_header.h"
 #include "tensorsmith/error.h"
 
 namespace tensorsmith::detail {

@@ -1,12 +1,12 @@
-#include "io/safetensors_save.h"
+#include "io/formats/safetensors_save.h"
 
 #include <algorithm>
 #include <iomanip>
 #include <set>
 
 #include "core/checked.h"
-#include "io/serializer.h"
-#include "io/shard_index.h"
+#include "io/formats/shard_index.h"
+#include "io/transfer/serializer.h"
 #include "tensorsmith/error.h"
 
 namespace tensorsmith {

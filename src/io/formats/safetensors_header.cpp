@@ -1,4 +1,4 @@
-#include "io/safetensors_header.h"
+#include "io/formats/safetensors_header.h"
 
 #include <algorithm>
 #include <cstring>
@@ -6,7 +6,7 @@
 #include <stdexcept>
 
 #include "core/checked.h"
-#include "io/json.h"
+#include "io/formats/json.h"
 #include "tensorsmith/error.h"
 
 namespace tensorsmith::detail {

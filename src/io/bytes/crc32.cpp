@@ -1,4 +1,4 @@
-#include "io/crc32.h"
+#include "io/bytes/crc32.h"
 
 #include <array>
 #include <cstring>

@@ -5,9 +5,9 @@
 
 #include "core/checked.h"
 #include "core/parallel.h"
-#include "io/crc32.h"
-#include "io/serializer.h"
-#include "io/staging.h"
+#include "io/bytes/crc32.h"
+#include "io/transfer/serializer.h"
+#include "io/transfer/staging.h"
 
 namespace tensorsmith::detail {
 namespace {

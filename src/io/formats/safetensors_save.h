@@ -1,8 +1,8 @@
 #pragma once
 
-#include "io/job.h"
-#include "io/safetensors_header.h"
-#include "io/sink.h"
+#include "io/bytes/sink.h"
+#include "io/formats/safetensors_header.h"
+#include "io/transfer/job.h"
 
 namespace tensorsmith::detail {
 

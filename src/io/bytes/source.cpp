@@ -1,4 +1,4 @@
-#include "io/source.h"
+#include "io/bytes/source.h"
 
 #include <fcntl.h>
 #include <sys/mman.h>

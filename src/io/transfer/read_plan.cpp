@@ -1,4 +1,4 @@
-#include "io/read_plan.h"
+#include "io/transfer/read_plan.h"
 
 #include <algorithm>
 #include <map>
@@ -6,7 +6,7 @@
 
 #include "core/checked.h"
 #include "core/dtypes.h"
-#include "io/staging.h"
+#include "io/transfer/staging.h"
 
 namespace tensorsmith::detail {
 namespace {

@@ -3,7 +3,7 @@
 
 #include <cstdint>
 
-#include "io/descriptor.h"
+#include "io/bytes/descriptor.h"
 
 namespace tensorsmith::detail {
 

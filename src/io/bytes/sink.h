@@ -6,8 +6,8 @@
 #include <filesystem>
 #include <span>
 
-#include "io/descriptor.h"
-#include "io/preallocation.h"
+#include "io/bytes/descriptor.h"
+#include "io/bytes/preallocation.h"
 
 namespace tensorsmith::detail {
 

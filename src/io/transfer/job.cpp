@@ -1,4 +1,4 @@
-#include "io/job.h"
+#include "io/transfer/job.h"
 
 #include <algorithm>
 #include <condition_variable>

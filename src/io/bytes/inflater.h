@@ -5,7 +5,7 @@
 #include <cstdint>
 #include <vector>
 
-#include "io/serializer.h"
+#include "io/transfer/serializer.h"
 
 namespace tensorsmith::detail {
 

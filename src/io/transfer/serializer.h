@@ -8,9 +8,9 @@
 #include <string>
 #include <vector>
 
-#include "io/job.h"
-#include "io/sink.h"
-#include "io/source.h"
+#include "io/bytes/sink.h"
+#include "io/bytes/source.h"
+#include "io/transfer/job.h"
 #include "tensorsmith/dtype.h"
 #include "tensorsmith/storage.h"
 

@@ -1,11 +1,11 @@
-#include "io/recognise.h"
+#include "io/formats/recognise.h"
 
 #include <algorithm>
 #include <cstring>
 
 #include "core/text.h"
-#include "io/json.h"
-#include "io/safetensors_header.h"
+#include "io/formats/json.h"
+#include "io/formats/safetensors_header.h"
 #include "tensorsmith/error.h"
 
 namespace tensorsmith::detail {

@@ -1,4 +1,4 @@
-#include "io/sink.h"
+#include "io/bytes/sink.h"
 
 #include <fcntl.h>
 #include <sys/stat.h>

@@ -9,7 +9,7 @@
 #include <span>
 #include <string>
 
-#include "io/descriptor.h"
+#include "io/bytes/descriptor.h"
 #include "tensorsmith/storage.h"
 
 namespace tensorsmith::detail {

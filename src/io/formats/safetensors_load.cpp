@@ -3,11 +3,11 @@
 #include <stdexcept>
 
 #include "core/text.h"
-#include "io/json.h"
-#include "io/recognise.h"
-#include "io/safetensors_header.h"
-#include "io/serializer.h"
-#include "io/shard_index.h"
+#include "io/formats/json.h"
+#include "io/formats/recognise.h"
+#include "io/formats/safetensors_header.h"
+#include "io/formats/shard_index.h"
+#include "io/transfer/serializer.h"
 #include "ops/local_copy.h"
 #include "tensorsmith/error.h"
 #include "tensorsmith/safetensors.h"
