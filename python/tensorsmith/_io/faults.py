@@ -8,7 +8,7 @@ from collections.abc import Iterator
 
 from .._core import CheckpointError
 from .._limits import limits
-from .python_objects import NotPlain
+from .objects.python_objects import NotPlain
 
 # What unchecked values from a file make Python raise.
 _SYMPTOMS: tuple[type[Exception], ...] = (

@@ -9,18 +9,18 @@ from collections.abc import Iterator, Mapping
 from typing import Any
 
 from .. import _types
-from .allowed import Allowed
 from .containers import parse
 from .faults import blaming, shown
-from .frameworks import Framework, default_location, framework_named
+from .frameworks.base import Framework, default_location, framework_named
 from .graph import StoredBytes, StoredTensor
 from .load import floating_dtype
 from .names import tensors_by_name
+from .objects.allowed import Allowed
+from .objects.realizer import Realizer
 from .partial import as_meta, in_pieces, viewed_as
 from .placement import MapLocation, Placement
 from .progress import Progress
 from .reader import Reader
-from .realizer import Realizer
 from .sources import FileLike
 
 

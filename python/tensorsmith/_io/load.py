@@ -4,16 +4,16 @@ from collections.abc import Iterable
 from typing import Any
 
 from .. import _types
-from .allowed import Allowed
 from .collector import without_collections
 from .containers import parse
 from .faults import blaming
-from .frameworks import default_location, framework_named
+from .frameworks.base import default_location, framework_named
 from .graph import Archive
+from .objects.allowed import Allowed
+from .objects.realizer import Realizer
 from .placement import MapLocation, Placement
 from .progress import Progress
 from .reader import Reader
-from .realizer import Realizer
 from .sources import FileLike, as_path, is_seekable
 
 

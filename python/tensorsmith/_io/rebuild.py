@@ -11,7 +11,7 @@ from .._records import NestedTensor, QuantizedTensor, SparseTensor
 from .._types import DTYPES, LAYOUTS, QSCHEMES, Size
 from .faults import Damaged, shown
 from .graph import Archive, Call, Composite, Global, Pairs, StorageView, StoredTensor, plain_sizes
-from .torch_names import QUANTIZED, STORAGE_DTYPES
+from .objects.torch_names import QUANTIZED, STORAGE_DTYPES
 
 REBUILDERS: dict[str, Callable[..., Any]] = {}
 
@@ -155,7 +155,7 @@ def _from_other_device(
     archive: Archive, data: Any, dtype: Any, device: Any, requires_grad: Any
 ) -> StoredTensor:
     if type(data) is not StoredTensor:
-        from .numpy_objects import array_as_stored
+        from .objects.numpy_objects import array_as_stored
 
         data = array_as_stored(archive, data)
     tensor = _with_flags(data.copy(), requires_grad, None)

@@ -10,9 +10,9 @@ from .._core import CheckpointError
 from .._limits import limits
 from .faults import Damaged, OverLimit, shown
 from .graph import Archive, Call, Extent, Pairs, StoredBytes
+from .objects.torch_names import ARRAY_KEYS_RECORD
 from .sources import open_path
 from .storages import StorageTable, read_extent
-from .torch_names import ARRAY_KEYS_RECORD
 from .unpickler import Unpickler
 
 _NEWEST_VERSION = 10

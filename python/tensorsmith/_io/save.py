@@ -9,12 +9,12 @@ from typing import Any
 from .. import _core
 from .._interop import adopt, is_foreign
 from .._tensor import Tensor
+from .archives.zip_writer import write_zip
 from .collector import without_collections
-from .pickler import Pickler
+from .objects.pickler import Pickler
+from .objects.torch_names import ARRAY_KEYS_RECORD
 from .progress import Progress, Report, reporting
 from .sources import FileLike, as_path
-from .torch_names import ARRAY_KEYS_RECORD
-from .zip_writer import write_zip
 
 
 def save(

@@ -10,15 +10,15 @@ import sys
 from collections.abc import Iterator
 from typing import Any, NamedTuple
 
-from .. import _core, _types
-from .._interop import adopt, library_of
-from .._opaque import Opaque
-from .._records import NestedTensor, QuantizedTensor, Record, SparseTensor
-from .._storage import UntypedStorage
-from .._tensor import Parameter, Tensor
-from .._types import DTYPES, LAYOUTS, as_dtype
-from .frameworks import SUBCLASS
-from .placement import tag_of
+from ... import _core, _types
+from ..._interop import adopt, library_of
+from ..._opaque import Opaque
+from ..._records import NestedTensor, QuantizedTensor, Record, SparseTensor
+from ..._storage import UntypedStorage
+from ..._tensor import Parameter, Tensor
+from ..._types import DTYPES, LAYOUTS, as_dtype
+from ..frameworks.base import SUBCLASS
+from ..placement import tag_of
 from .torch_names import QUANTIZED, STORAGE_CLASSES
 
 _BYTE = DTYPES["uint8"]
@@ -114,7 +114,7 @@ class Pickler(_PythonPickler):  # type: ignore[misc]
     def _torch_storage(
         self, untyped: Any, dtype: _types.dtype | None, *distinction: Any
     ) -> SavedStorage:
-        from .._interop.torch import storage_from_torch
+        from ..._interop.torch import storage_from_torch
 
         identity = ("torch", untyped._cdata, *distinction)
         if identity not in self._storages:

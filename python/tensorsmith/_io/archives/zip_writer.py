@@ -5,8 +5,8 @@ from __future__ import annotations
 import struct
 from typing import Any
 
-from .. import _core
-from .progress import Report
+from ... import _core
+from ..progress import Report
 
 _ROOT = "archive/"
 _ALIGNMENT = 64

@@ -10,11 +10,11 @@ from typing import Any
 
 import numpy as np
 
-from .._types import as_dtype
-from .faults import Budget, Damaged
-from .graph import Archive, Extent, StorageView, StoredBytes, StoredTensor, whole_number
+from ..._types import as_dtype
+from ..faults import Budget, Damaged
+from ..graph import Archive, Extent, StorageView, StoredBytes, StoredTensor, whole_number
+from ..sources import of_bytes
 from .python_objects import NotPlain, as_bytes, expect
-from .sources import of_bytes
 
 _CODE = re.compile(r"[biufcSUVOMm]\d{0,9}")
 _TIME_UNIT = re.compile(r"\[[1-9]\d{0,8}[A-Za-z]{1,2}\]")

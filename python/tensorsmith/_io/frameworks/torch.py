@@ -7,14 +7,14 @@ from typing import Any
 
 import torch
 
-from .. import _core, _types
-from .._interop.torch import bytes_to_torch, view_in_torch
-from .._records import NestedTensor, QuantizedTensor, Record, SparseTensor
-from .._types import LAYOUTS
-from .faults import Budget, Damaged, blameless, shown
-from .frameworks import Reading, can_require_grad
-from .graph import StorageView, StoredTensor
-from .reader import Reader
+from ... import _core, _types
+from ..._interop.torch import bytes_to_torch, view_in_torch
+from ..._records import NestedTensor, QuantizedTensor, Record, SparseTensor
+from ..._types import LAYOUTS
+from ..faults import Budget, Damaged, blameless, shown
+from ..graph import StorageView, StoredTensor
+from ..reader import Reader
+from .base import Reading, can_require_grad
 
 
 class Torch(Reading):

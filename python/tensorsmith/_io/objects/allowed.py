@@ -7,9 +7,9 @@ import importlib
 from collections.abc import Callable, Iterable
 from typing import Any
 
-from .._opaque import attributes_in
-from .faults import Damaged, shown
-from .graph import Call, Global
+from ..._opaque import attributes_in
+from ..faults import Damaged, shown
+from ..graph import Call, Global
 
 
 class Allowed(dict[str, Any]):

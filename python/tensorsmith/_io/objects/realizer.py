@@ -7,14 +7,14 @@ import itertools
 from collections.abc import Callable, Iterable
 from typing import Any
 
-from .. import _types
-from .._limits import limits
-from .._opaque import Opaque, attributes_in
-from .._types import CONSTANTS
+from ... import _types
+from ..._limits import limits
+from ..._opaque import Opaque, attributes_in
+from ..._types import CONSTANTS
+from ..faults import Budget, Damaged, OverLimit
+from ..frameworks.base import Framework
+from ..graph import Call, Composite, Global, Members, Pairs, StorageView, StoredTensor
 from .allowed import Allowed, build_allowed
-from .faults import Budget, Damaged, OverLimit
-from .frameworks import Framework
-from .graph import Call, Composite, Global, Members, Pairs, StorageView, StoredTensor
 from .python_objects import CONTAINERS, TYPES, VALUES, NotPlain, expect
 
 _ATOMS = frozenset({type(None), bool, int, float, str, bytes, bytearray})

@@ -1,6 +1,6 @@
 """The names by which PyTorch's pickles know dtypes."""
 
-from .._types import DTYPES
+from ..._types import DTYPES
 
 STORAGE_CLASSES = {
     DTYPES[dtype]: f"{prefix}Storage"

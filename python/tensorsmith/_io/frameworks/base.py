@@ -5,13 +5,13 @@ from __future__ import annotations
 from collections.abc import Callable
 from typing import Any
 
-from .. import _core, _types
-from .._records import Record
-from .._storage import wrap_storage
-from .._tensor import Parameter, Tensor
-from .faults import Budget, blameless
-from .graph import StorageView, StoredTensor
-from .reader import Reader
+from ... import _core, _types
+from ..._records import Record
+from ..._storage import wrap_storage
+from ..._tensor import Parameter, Tensor
+from ..faults import Budget, blameless
+from ..graph import StorageView, StoredTensor
+from ..reader import Reader
 
 FRAMEWORKS = (None, "tensorsmith", "torch", "numpy", "mlx", "jax")
 # The attribute in which a tensor of a subclass that we lack keeps that class, to save it back.
@@ -105,10 +105,10 @@ def framework_named(name: str | None, reader: Reader) -> Framework:
     if name in (None, "tensorsmith"):
         return Native(reader, restores_arrays=name is None)
     if name == "torch":
-        from .torch_framework import Torch
+        from .torch import Torch
 
         return Torch(reader)
-    from .._interop import arrays
+    from ..._interop import arrays
 
     return Converted(
         reader, {"numpy": arrays.to_numpy, "mlx": arrays.to_mlx, "jax": arrays.to_jax}[str(name)]

@@ -1,0 +1,1 @@
+"""What kind of archive a zip is, and writing one."""

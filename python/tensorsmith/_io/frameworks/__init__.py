@@ -1,0 +1,1 @@
+"""What a load makes of tensors, for each `framework`."""

@@ -1,0 +1,1 @@
+"""Inert nodes to Python objects, and objects to a pickle."""
