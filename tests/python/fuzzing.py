@@ -17,10 +17,8 @@ from pathlib import Path
 
 import tensorsmith as ts
 import torch
+from samples import STANDARD_VALUES, special_tensors, tar_checkpoint, zoo
 from support import records_of, saved_by_torch, saved_by_us, zipped
-from test_containers import tar_checkpoint
-from test_opaque import zoo
-from test_round_trips import STANDARD_VALUES, special_tensors
 
 warnings.simplefilter("ignore")
 BASE = torch.arange(12.0)

@@ -15,10 +15,8 @@ import warnings
 import numpy as np
 import tensorsmith as ts
 import torch
+from samples import STANDARD_VALUES, Remote, special_tensors, zoo
 from support import load_bytes, records_of, saved_by_torch, zipped
-from test_containers import Remote
-from test_opaque import zoo
-from test_round_trips import STANDARD_VALUES, special_tensors
 
 warnings.simplefilter("ignore")
 SPARE_MEMO = (2**24).to_bytes(4, "little")

@@ -7,8 +7,8 @@ import warnings
 import pytest
 import tensorsmith as ts
 import torch
+from samples import CountingFile
 from support import assert_same, load_bytes, run_python, saved_by_torch, saved_by_us
-from test_containers import CountingFile
 
 WEIGHT = torch.randn(256, 4096)
 NESTED = {

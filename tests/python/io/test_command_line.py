@@ -7,9 +7,9 @@ import pytest
 import safetensors.torch
 import tensorsmith as ts
 import torch
+from samples import Config
 from support import DEVICES, assert_same, tagged
 from tensorsmith._cli import main
-from test_opaque import Config
 
 WEIGHT = torch.arange(6.0).view(2, 3)
 STATE = {
@@ -38,7 +38,7 @@ def test_inspect_shows_a_tree_and_json(command, path):
         "      row     [3]     float32  12 B  cuda:3  shares storage with model.fc.weight",
         "    steps     []      int64    8 B   cuda:3",
         "Named by the file, and never imported:",
-        "  test_opaque.Config",
+        "  samples.Config",
     ]
     assert json.loads(command("inspect", "--json", path))["tensors"][1] == {
         "name": "model.fc.row",

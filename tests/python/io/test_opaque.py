@@ -1,70 +1,13 @@
 """Classes that a file names: inert by default, real when allowed."""
 
-import dataclasses
-import enum
 import io
 
 import numpy as np
 import pytest
 import tensorsmith as ts
 import torch
+from samples import AttributeDict, Colour, Config, Keywords, Slotted, Stack, Tagged, zoo
 from support import assert_same, load_bytes, saved_by_torch, saved_by_us
-
-
-@dataclasses.dataclass
-class Config:
-    name: str
-    weights: object = None
-
-    class Inner:
-        pass
-
-
-class Colour(enum.Enum):
-    RED = 1
-
-
-class AttributeDict(dict):
-    pass
-
-
-class Stack(list):
-    pass
-
-
-class Slotted:
-    __slots__ = ("value",)
-
-
-class Keywords:
-    def __new__(cls, *, size):
-        made = super().__new__(cls)
-        made.size = size
-        return made
-
-    def __getnewargs_ex__(self):
-        return (), {"size": self.size}
-
-
-class Tagged(torch.Tensor):
-    pass
-
-
-def zoo():
-    mapping, slotted = AttributeDict(lr=0.1), Slotted()
-    mapping.frozen, slotted.value = True, 5
-    config = Config("net", np.arange(3))
-    config.itself = config
-    return [
-        config,
-        Colour.RED,
-        mapping,
-        Stack([1, 2]),
-        slotted,
-        Keywords(size=4),
-        Config.Inner,
-        torch.nn.functional.silu,
-    ]
 
 
 def assert_is_the_zoo(loaded):
@@ -86,7 +29,7 @@ def test_unknown_objects_can_be_read_and_save_back(protocol):
     assert all(type(item) is ts.Opaque for item in loaded)
     config, _, mapping, stack, slotted, *_, function = loaded
     assert (config.name, config.attributes["name"], config.itself is config) == (
-        f"{__name__}.Config",
+        "samples.Config",
         "net",
         True,
     )

@@ -8,6 +8,7 @@ import numpy as np
 import pytest
 import tensorsmith as ts
 import torch
+from samples import LEGACY_DTYPES, NEWER_DTYPES
 from support import (
     assert_same,
     load_bytes,
@@ -17,7 +18,6 @@ from support import (
     saved_by_torch,
     saved_by_us,
 )
-from test_round_trips import LEGACY_DTYPES, NEWER_DTYPES
 
 
 @pytest.fixture

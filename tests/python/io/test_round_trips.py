@@ -1,11 +1,7 @@
 """Objects of every kind, between us and PyTorch."""
 
-import argparse
 import collections
-import datetime
-import decimal
 import io
-import pathlib
 import pickle
 import zipfile
 
@@ -15,6 +11,7 @@ import tensorsmith as ts
 import torch
 from hypothesis import given, settings
 from hypothesis import strategies as st
+from samples import LEGACY_DTYPES, NEWER_DTYPES, STANDARD_VALUES, special_tensors
 from support import (
     ROOT,
     assert_same,
@@ -27,14 +24,6 @@ from support import (
     theirs,
     zipped,
 )
-
-LEGACY_DTYPES = """
-    float64 float32 float16 bfloat16 int64 int32 int16 int8 uint8 bool complex64 complex128
-""".split()
-NEWER_DTYPES = """
-    uint16 uint32 uint64 complex32 float8_e4m3fn float8_e5m2 float8_e4m3fnuz float8_e5m2fnuz
-    float8_e8m0fnu float4_e2m1fn_x2 bits8 bits16 bits1x8 bits2x4 bits4x2
-""".split()
 
 
 def through_us(obj, *, safe=True, **options):
@@ -198,28 +187,6 @@ def test_meta_tensors_stay_meta_beside_real_ones():
     assert (back.is_meta, back.stride(), back.dtype) == (True, (1, 4), torch.int16)
 
 
-def special_tensors():
-    dense = torch.tensor([[0, 1.5, 0, 0], [2, 0, 0, -3]])
-    scales = torch.tensor([0.1, 0.2], dtype=torch.float64), torch.tensor([1, 2])
-    pieces = [torch.ones(2, 3), torch.zeros(1, 3)]
-    return {
-        "coo": (dense.to_sparse(), ts.SparseTensor),
-        "csr": (dense.to_sparse_csr(), ts.SparseTensor),
-        "bsc": (dense.to_sparse_bsc((1, 2)), ts.SparseTensor),
-        "qint8": (torch.quantize_per_tensor(dense, 0.1, 3, torch.qint8).t(), ts.QuantizedTensor),
-        "packed": (
-            torch.quantize_per_tensor(dense.abs(), 0.5, 0, torch.quint4x2),
-            ts.QuantizedTensor,
-        ),
-        "channels": (
-            torch.quantize_per_channel(dense, *scales, 0, torch.quint8),
-            ts.QuantizedTensor,
-        ),
-        "nested": (torch.nested.nested_tensor(pieces), ts.NestedTensor),
-        "jagged": (torch.nested.nested_tensor(pieces, layout=torch.jagged), ts.NestedTensor),
-    }
-
-
 @pytest.mark.filterwarnings("ignore")
 @pytest.mark.parametrize(
     "name", ["coo", "csr", "bsc", "qint8", "packed", "channels", "nested", "jagged"]
@@ -242,40 +209,6 @@ def test_special_tensors_are_records_that_save_back(name):
     ):
         assert (back.layout, back.dtype) == (original.layout, original.dtype)
         assert torch.equal(dense(back), dense(original))
-
-
-STANDARD_VALUES = [
-    b"",
-    bytearray(b"ab\xff"),
-    frozenset({1, (2, 3)}),
-    range(1, 9, 2),
-    slice(1, None),
-    2**200,
-    "\udc80é",
-    collections.Counter("aab"),
-    collections.defaultdict(list, a=[1]),
-    collections.deque([1, 2], 5),
-    argparse.Namespace(lr=0.1, nested=argparse.Namespace(a=None)),
-    pathlib.Path("/a/b"),
-    pathlib.PureWindowsPath("c:/x"),
-    datetime.datetime(2020, 1, 2, 3, tzinfo=datetime.timezone.utc),
-    datetime.date(2020, 1, 2),
-    decimal.Decimal("1.5"),
-    np.float64(1.5),
-    np.int8(-3),
-    np.bool_(True),
-    np.str_("é"),
-    np.datetime64("2020-01-02"),
-    np.dtype("float16"),
-    np.arange(6.0).reshape(2, 3),
-    np.asfortranarray(np.arange(6).reshape(2, 3)),
-    np.arange(24).reshape(2, 3, 4).transpose(1, 0, 2),
-    np.zeros((0, 2)),
-    np.array(["a", "bc"]),
-    np.array([{"a": 1}, None]),
-    np.array([(1, 2.5)], "i4,f8"),
-    np.array(7),
-]
 
 
 @pytest.mark.parametrize("protocol", range(6))

@@ -4,9 +4,6 @@ import gzip
 import io
 import json
 import os
-import pickle
-import struct
-import tarfile
 import threading
 import zipfile
 
@@ -15,6 +12,7 @@ import numpy as np
 import pytest
 import tensorsmith as ts
 import torch
+from samples import CountingFile, Remote, tar_checkpoint
 from support import (
     assert_same,
     load_bytes,
@@ -131,21 +129,6 @@ def test_a_pipe_in_both_directions(tmp_path):
         writer.join()
 
 
-class CountingFile:
-    """Has no readinto or descriptor, and gives at most `longest` bytes at a time."""
-
-    def __init__(self, content, longest=1 << 40):
-        self._stream = io.BytesIO(content)
-        self._longest = longest
-        self.seek, self.tell = self._stream.seek, self._stream.tell
-        self.reads = []
-
-    def read(self, size):
-        content = self._stream.read(min(size, self._longest))
-        self.reads.append(len(content))
-        return content
-
-
 def test_file_objects_that_read_little_or_wrap_others(path):
     assert_is_the_state(ts.load(CountingFile(CONTENT, longest=1000)))
     path.write_bytes(gzip.compress(CONTENT))
@@ -186,38 +169,6 @@ def test_more_records_than_a_plain_zip_can_count(path):
     assert ts.load(path)[-1].item() == 65_999
 
 
-def tar_checkpoint():
-    """As PyTorch 0.1 wrote them: a storage, a view of it, and a tensor of each."""
-
-    class Ids(pickle.Pickler):
-        def persistent_id(self, obj):
-            return obj[1:] if isinstance(obj, str) and obj.startswith("#") else None
-
-    def pickled(*values):
-        return b"".join(pickle.dumps(value, 2) for value in values)
-
-    root = io.BytesIO()
-    Ids(root, 2).dump({"whole": "#20", "part": "#21"})
-    members = {
-        "sys_info": pickled({}),
-        "pickle": root.getvalue(),
-        "tensors": pickled(2, (20, 10, torch.FloatStorage))
-        + struct.pack("<i4x5q", 2, 2, 3, 1, 2, 0)
-        + pickled((21, 11, torch.FloatStorage))
-        + struct.pack("<i4x3q", 1, 2, 1, 1),
-        "storages": pickled(1, (10, "cpu", torch.FloatStorage))
-        + struct.pack("<q6f", 6, *range(6))
-        + pickled([(11, 10, 2, 4)]),
-    }
-    stream = io.BytesIO()
-    with tarfile.open(fileobj=stream, mode="w", format=tarfile.PAX_FORMAT) as tar:
-        for name, content in members.items():
-            entry = tarfile.TarInfo(name)
-            entry.size = len(content)
-            tar.addfile(entry, io.BytesIO(content))
-    return stream.getvalue()
-
-
 def test_the_tar_format_by_path_and_as_bytes(device, path):
     path.write_bytes(tar_checkpoint())
     for loaded in (ts.load(path, device), load_bytes(path.read_bytes(), device)):
@@ -237,14 +188,6 @@ def test_python_2_strings_keep_their_bytes():
     )
     loaded = load_bytes(zipped({"data.pkl": b"\x80\2(" + array + b"U\2\xc3\xa9U\1\xffS'a\\n'\nl."}))
     assert (loaded[0].tolist(), *loaded[1:]) == ([1.5, -2.25], "é", b"\xff", "a\n")
-
-
-class Remote:
-    def __init__(self, function, data):
-        self.reduced = function, (data, torch.bfloat16, "xla:0", False)
-
-    def __reduce__(self):
-        return self.reduced
 
 
 def test_a_tensor_from_a_device_with_no_storages():
