@@ -9,6 +9,7 @@ from typing import Any
 from .. import _core
 from .._interop import adopt, is_foreign
 from .._tensor import Tensor
+from .._types import DeviceLike, device
 from .archives.zip_writer import write_zip
 from .collector import without_collections
 from .objects.pickler import Pickler
@@ -25,6 +26,7 @@ def save(
     durable: bool = True,
     metadata: Mapping[str, str] | None = None,
     max_shard_size: int | None = None,
+    location: DeviceLike | None = None,
     progress: Progress = None,
 ) -> None:
     """Saves an object to a path, atomically, or to a binary file.
@@ -35,14 +37,19 @@ def save(
     durable: whether the data reaches the disk before it replaces an older file.
     metadata: text for a safetensors header.
     max_shard_size: above this many bytes, safetensors are written as shards and an index.
+    location: the device that a zip tags every storage with, and so where they load by default.
+        It need not be present. Without it, each is tagged with the device that it lies on.
     progress: True for a bar on a terminal, or a function of (bytes done, bytes in all).
     """
     chosen = chosen_format(f, format)
     if chosen == "zip" and (metadata is not None or max_shard_size is not None):
         raise ValueError("metadata and max_shard_size are for format='safetensors'")
+    if chosen != "zip" and location is not None:
+        raise ValueError("safetensors records no device; leave location out, or use format='zip'")
+    tag = None if location is None else _tag_for(location)
     with reporting(progress, "saving") as report:
         if chosen == "zip":
-            save_zip(obj, f, durable, report)
+            save_zip(obj, f, durable, report, tag)
         else:
             _save_safetensors(
                 _named_tensors(obj), f, dict(metadata or {}), max_shard_size, durable, report
@@ -54,6 +61,14 @@ def chosen_format(f: FileLike, format: str | None) -> str:
         raise ValueError(f"format is 'zip' or 'safetensors', not {format!r}")
     name = as_path(f) or as_path(getattr(f, "name", None)) or ""
     return format or ("safetensors" if name.lower().endswith(".safetensors") else "zip")
+
+
+def _tag_for(location: DeviceLike) -> str:
+    place = device(location)
+    if place.type == "meta":
+        raise ValueError("location must be a device that holds data, such as 'cpu', not 'meta'")
+    # PyTorch cannot load the tag "cpu:0", and writes mps with no index.
+    return place.type if place.type in ("cpu", "mps") else str(place)
 
 
 @contextlib.contextmanager
