@@ -1,5 +1,6 @@
 #pragma once
 
+#include "tensorsmith/checkpoint.h"
 #include "tensorsmith/device.h"
 #include "tensorsmith/dtype.h"
 #include "tensorsmith/error.h"

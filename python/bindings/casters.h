@@ -11,6 +11,7 @@
 #include "autograd/functions.h"
 #include "core/dtypes.h"
 #include "gil.h"
+#include "tensorsmith/checkpoint.h"
 
 namespace tensorsmith::python {
 
@@ -33,6 +34,11 @@ inline constexpr const char* kConvertToTensor = "convert it with tensorsmith.ten
 /// A tensor, which `argument` keeps alive, or a number. Throws TypeError for anything else.
 detail::autograd::Input input_from(py::handle argument);
 
+/// What a tensor is indexed by.
+std::vector<Index> indices_from(py::handle key);
+/// `callback` may be None, and outlives the result.
+Progress reporting_to(py::handle callback);
+
 inline std::optional<Tensor> value_if(const Variable* variable) {
   return variable != nullptr ? std::optional(variable->value()) : std::nullopt;
 }
@@ -42,7 +48,10 @@ void bind_tensor(py::module_& module);
 void bind_operations(py::module_& module);
 void bind_exchange(py::module_& module);
 void bind_serializer(py::module_& module);
-void bind_pickle_opcodes(py::module_& module);
+void bind_sources(py::module_& module);
+void bind_nodes(py::module_& module);
+void bind_catalog(py::module_& module);
+void bind_outline(py::module_& module);
 
 }  // namespace tensorsmith::python
 

@@ -1,6 +1,4 @@
-#include "casters.h"
-
-#include <cstring>
+#include "nodes.h"
 
 #include "core/shared_library.h"
 #include "core/text.h"
@@ -9,11 +7,8 @@
 namespace tensorsmith::python {
 namespace {
 
-// Messages hold names from files, which need not be UTF-8.
 void raise(py::handle type, const char* message) {
-  const auto decoded = py::reinterpret_steal<py::object>(PyUnicode_DecodeUTF8(
-      message, static_cast<Py_ssize_t>(std::strlen(message)), "backslashreplace"));
-  PyErr_SetObject(type.ptr(), decoded.ptr());
+  PyErr_SetObject(type.ptr(), message_to_python(message).ptr());
 }
 
 template <typename Exception>
@@ -126,5 +121,8 @@ PYBIND11_MODULE(_core, module) {
   bind_operations(module);
   bind_exchange(module);
   bind_serializer(module);
-  bind_pickle_opcodes(module);
+  bind_sources(module);
+  bind_nodes(module);
+  bind_catalog(module);
+  bind_outline(module);
 }

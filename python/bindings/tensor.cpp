@@ -42,13 +42,7 @@ autograd::View indexer(py::handle key) {
       return tensor[position];
     };
   }
-  std::vector<Index> indices;
-  if (PyTuple_Check(key.ptr())) {
-    for (const py::handle item : key) indices.push_back(parse_index(item));
-  } else {
-    indices.push_back(parse_index(key));
-  }
-  return [indices = std::move(indices)](const Tensor& tensor) { return tensor.index(indices); };
+  return [indices = indices_from(key)](const Tensor& tensor) { return tensor.index(indices); };
 }
 
 template <typename... Arguments>
@@ -291,6 +285,16 @@ void bind_factories(py::module_& module) {
 }
 
 }  // namespace
+
+std::vector<Index> indices_from(py::handle key) {
+  std::vector<Index> indices;
+  if (PyTuple_Check(key.ptr())) {
+    for (const py::handle item : key) indices.push_back(parse_index(item));
+  } else {
+    indices.push_back(parse_index(key));
+  }
+  return indices;
+}
 
 void bind_tensor(py::module_& module) {
   bind_storage(module);

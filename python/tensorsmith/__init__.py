@@ -109,9 +109,10 @@ from ._factories import (
 )
 from ._grad_mode import enable_grad, is_grad_enabled, no_grad
 from ._interop.dlpack import from_dlpack
-from ._io.lazy import Checkpoint, TensorSlice, UnverifiedReadWarning, open
+from ._io.lazy import Checkpoint, TensorSlice, open
 from ._io.load import load
 from ._io.placement import register_package
+from ._io.reader import UnverifiedReadWarning
 from ._io.save import save
 from ._limits import limits
 from ._opaque import Opaque

@@ -6,6 +6,7 @@ from typing import Any, TypeAlias
 from typing_extensions import Self
 
 from . import _types
+from ._limits import Limits
 from ._tensor import Tensor
 
 __version__: str
@@ -14,22 +15,14 @@ _Sizes: TypeAlias = Sequence[int]
 _Report: TypeAlias = Callable[[int, int], object] | None
 _Named: TypeAlias = Sequence[tuple[str, Tensor]]
 _DType: TypeAlias = _types.dtype
-# source, offset, size, label, storage, offset in it, CRC, deflated size, swap width, cast
-Range: TypeAlias = tuple[
-    Source,
-    int,
-    int,
-    str,
-    Storage | None,
-    int,
-    int | None,
-    int | None,
-    int,
-    tuple[_DType, _DType] | None,
-]
 
 class Error(RuntimeError): ...
 class CheckpointError(Error): ...
+
+class OtherArchiveError(CheckpointError):
+    file: str
+    members: list[str]
+
 class DeviceMismatchError(Error): ...
 class DeviceUnavailableError(Error): ...
 class OutOfMemoryError(Error): ...
@@ -235,8 +228,6 @@ def wrap_host_memory(address: int, size: int, owner: object, /) -> Storage: ...
 class Source:
     size: int
     @staticmethod
-    def of_path(path: str, keep_open: bool, /) -> Source: ...
-    @staticmethod
     def of_descriptor(descriptor: int, name: str, /) -> Source: ...
     @staticmethod
     def of_buffer(view: memoryview, name: str, /) -> Source: ...
@@ -244,28 +235,94 @@ class Source:
     def of_callback(
         read_into: Callable[[int, memoryview], int], name: str, size: int, /
     ) -> Source: ...
-    def check_range(self, offset: int, size: int, label: str, /) -> None: ...
-    def map(self, offset: int, size: int, /) -> Storage | None: ...
-    def read(self, offset: int, size: int, /) -> bytes: ...
+    def after(self, start: int, /) -> Source: ...
 
-def read_ranges(ranges: list[Range], report: _Report, /) -> None: ...
-def run_common_opcodes(
-    data: bytes,
-    position: int,
-    stack: list[Any],
-    marks: list[int],
-    memo: dict[int, Any],
-    reduce: Callable[[Any, Any], Any],
-    persistent_load: Callable[[Any], Any],
-    /,
-) -> int: ...
-def recognise(source: Source, start: int, /) -> str: ...
-def read_safetensors_header(
-    source: Source, start: int, /
-) -> tuple[list[tuple[str, _DType, list[int], list[int], int, int]], dict[str, str]]: ...
-def read_shard_index(path: str, /) -> list[tuple[str, str]]: ...
-def find_weights(folder: str, /) -> bytes: ...
-def throw_shard_mismatch(index: str, shard: str, tensor: str, listed: bool, /) -> None: ...
+class Node:
+    """What it has depends on its kind. None, numbers and strings stand for themselves."""
+
+    kind: str
+    identity: int
+    items: list[Any]  # of a dict or an object, keys and values in turn
+    is_flat: bool
+    module: str
+    name: str
+    is_python2: bool
+    callee: Any
+    args: Node
+    kwargs: Any
+    state: Any
+    is_new: bool
+    elements: list[Any]
+    contents: Any
+
+class StoredTensor:
+    identity: int
+    shape: list[int]
+    dtype: _DType
+    location: str
+    is_state: bool
+    is_plain: bool
+    is_array: bool
+    is_parameter: bool
+    requires_grad: bool
+    subclass: Any
+    state: Any
+    storage_index: int | None
+    storage_nbytes: int
+    def has_same_elements(self, other: StoredTensor, /) -> bool: ...
+
+class Request:
+    def __init__(
+        self,
+        name: str,
+        tensor: StoredTensor,
+        *,
+        region: tuple[Any, ...] | None = None,
+        into: Tensor | None = None,
+        dtype: _DType | None = None,
+    ) -> None: ...
+
+class Reading:
+    def __init__(
+        self,
+        *,
+        device_for: Callable[[str], str],
+        place: Callable[[Storage, str], Storage] | None,
+        dtype: _DType | None,
+        mmap: bool,
+        progress: _Report,
+        warn_unverified: Callable[[str], object] | None,
+        note_failure: Callable[[str], object] | None,
+    ) -> None: ...
+
+class Verified:
+    checked: int
+    unchecked: int
+
+class Catalog:
+    name: str
+    format: str
+    metadata: dict[str, str]
+    end: int
+    budget: float
+    warnings: list[str]
+    @staticmethod
+    def of_path(path: str, verify: bool, limits: Limits, /) -> Catalog: ...
+    @staticmethod
+    def of_source(source: Source, verify: bool, limits: Limits, /) -> Catalog: ...
+    def root(self) -> Any: ...
+    def entries(self) -> dict[str, StoredTensor]: ...
+    def plain_values(self) -> dict[str, Any]: ...
+    def read(
+        self, requests: Sequence[Request], reading: Reading, *, is_streamed: bool
+    ) -> list[Tensor]: ...
+    def read_all(self, reading: Reading, /) -> dict[int, Tensor]: ...
+    def verify(self, progress: _Report, /) -> Verified: ...
+    def close(self) -> None: ...
+
+def name_tensors(
+    root: Any, simplify: Callable[[Any], Any], only_state: bool, limits: Limits, /
+) -> dict[str, Any]: ...
 
 class Sink: ...
 

@@ -48,11 +48,9 @@ class Opaque:
 
     def state_dict(self) -> dict[str, Any]:
         """Every tensor within, by dotted name. For a whole module, these are its usual names."""
-        from ._io.faults import blaming
         from ._io.names import tensors_by_name
 
-        with blaming(repr(self)):
-            return tensors_by_name(self, only_state=True)
+        return tensors_by_name(self, only_state=True)
 
     def keys(self) -> KeysView[Any]:
         """The keys, if the object is a mapping."""

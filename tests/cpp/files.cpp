@@ -1,9 +1,11 @@
 // safetensors, and the Serializer beneath it.
 #include <zlib.h>
 
+#include <deque>
 #include <fstream>
 #include <random>
 
+#include "io/bytes/file_source.h"
 #include "io/transfer/serializer.h"
 #include "support.h"
 
@@ -46,6 +48,8 @@ TEST_CASE("parts of every size are written and read back with zlib's checksums")
   for (const ts::Device device : devices()) {
     std::vector<detail::ReadRange> ranges;
     std::vector<ts::Tensor> targets;
+    std::deque<detail::Extent> extents;
+    std::vector<std::atomic<std::uint32_t>> sums(contents.size());
     std::uint64_t offset = 0;
     for (const std::string& content : contents) {
       const std::uint32_t crc = zlib_crc(content);
@@ -53,16 +57,16 @@ TEST_CASE("parts of every size are written and read back with zlib's checksums")
       CHECK(source->read_text(offset + content.size() + 4, 4) ==
             std::string(reinterpret_cast<const char*>(&crc), 4));
       targets.push_back(ts::empty({std::ssize(content)}, ts::DType::UInt8, device));
-      ranges.push_back(
-          {source, offset, content.size(), "a part", targets.back().storage(), 0, crc});
+      extents.push_back({source.get(), offset, content.size(), "a part"});
+      ranges.push_back({&extents.back(), 0, content.size(), &targets.back().storage().memory(), 0,
+                        &sums[ranges.size()]});
       offset += content.size() + 8;
     }
     detail::read_ranges(ranges);
-    for (std::size_t i = 0; i < contents.size(); ++i)
+    for (std::size_t i = 0; i < contents.size(); ++i) {
       CHECK(ts::equal(targets[i].to("cpu"), bytes_on("cpu", contents[i])));
-    ranges[6].crc = 1;
-    CHECK_THROWS_WITH_AS(detail::read_ranges(ranges), doctest::Contains("a part has CRC-32"),
-                         ts::CheckpointError);
+      CHECK(sums[i].load() == zlib_crc(contents[i]));
+    }
   }
 }
 

@@ -5,7 +5,7 @@
 
 #include <atomic>
 
-#include "io/bytes/source.h"
+#include "io/bytes/file_source.h"
 #include "support.h"
 
 namespace {

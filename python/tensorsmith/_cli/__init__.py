@@ -8,9 +8,10 @@ import sys
 import warnings
 from collections.abc import Sequence
 
-from .. import _core
-from .._io.faults import printable
+import tensorsmith as ts
+
 from . import convert, diff, doctor, inspect, verify
+from .common import say
 
 _EXIT_CODES = (
     "Exit status: 0 if all is well, 1 if a check found something, 2 if the command could not run."
@@ -23,7 +24,7 @@ def _parser() -> argparse.ArgumentParser:
         description="Works on PyTorch and safetensors checkpoints, running none of their code.",
         epilog=_EXIT_CODES,
     )
-    parser.add_argument("--version", action="version", version=f"tensorsmith {_core.__version__}")
+    parser.add_argument("--version", action="version", version=f"tensorsmith {ts.__version__}")
     parser.add_argument(
         "--cmake-dir", action="store_true", help="print the folder for CMake's tensorsmith_DIR"
     )
@@ -44,7 +45,7 @@ def main(argv: Sequence[str] | None = None) -> int:
     parser = _parser()
     arguments = parser.parse_args(argv)
     if arguments.cmake_dir:
-        print(os.path.join(os.path.dirname(_core.__file__), "lib", "cmake", "tensorsmith"))
+        print(os.path.join(os.path.dirname(ts.__file__), "lib", "cmake", "tensorsmith"))
         return 0
     if not hasattr(arguments, "run"):
         parser.print_help(sys.stderr)
@@ -53,7 +54,7 @@ def main(argv: Sequence[str] | None = None) -> int:
         sys.stdout.reconfigure(errors="backslashreplace")
     try:
         with warnings.catch_warnings():
-            warnings.showwarning = lambda message, *_: _complain(f"warning: {message}")
+            warnings.showwarning = lambda message, *_: say(f"warning: {message}")
             status = int(arguments.run(arguments))
         sys.stdout.flush()
     except BrokenPipeError:
@@ -63,11 +64,7 @@ def main(argv: Sequence[str] | None = None) -> int:
         return 141
     except KeyboardInterrupt:
         return 130
-    except (_core.Error, OSError, LookupError, TypeError, ValueError, MemoryError) as failure:
-        _complain(str(failure.args[0] if isinstance(failure, KeyError) else failure))
+    except (ts.Error, OSError, LookupError, TypeError, ValueError, MemoryError) as failure:
+        say(str(failure.args[0] if isinstance(failure, KeyError) else failure))
         return 2
     return status
-
-
-def _complain(message: str) -> None:
-    print(f"tensorsmith: {printable(message)}", file=sys.stderr)

@@ -1,16 +1,23 @@
-"""What several commands need."""
+"""What several commands need. Like them, it uses only the package's public calls."""
 
 from __future__ import annotations
 
-import warnings
+import sys
 from collections.abc import Iterable, Iterator
 
-from .._io.lazy import Checkpoint, UnverifiedReadWarning
-from .._io.progress import reporting
-from .._tensor import Tensor
-from .._types import DTYPES
+import tensorsmith as ts
 
 _PIECE = 1 << 22
+_PACKED = ("bits", "float4", "qint", "quint")
+
+
+def printable(text: str) -> str:
+    """Text from a file, with anything that could act on a terminal escaped."""
+    return "".join(c if c.isprintable() else ascii(c)[1:-1] for c in text)
+
+
+def say(message: str) -> None:
+    print(f"tensorsmith: {printable(message)}", file=sys.stderr)
 
 
 def byte_size(count: float) -> str:
@@ -21,24 +28,40 @@ def byte_size(count: float) -> str:
     return f"{count:.1f} TiB"
 
 
-def bytes_in(checkpoint: Checkpoint, name: str) -> int:
+def dtype_name(dtype: ts.dtype) -> str:
+    return repr(dtype).removeprefix("tensorsmith.")
+
+
+def holds_numbers(dtype: ts.dtype) -> bool:
+    """False for packed bits, such as float4_e2m1fn_x2 and int3."""
+    name = dtype_name(dtype)
+    return not name.startswith(_PACKED) and not (name[:-1].endswith("int") and name[-1] < "8")
+
+
+def bytes_in(checkpoint: ts.Checkpoint, name: str) -> int:
     described = checkpoint.get_slice(name)
     return described.shape.numel() * described.dtype.itemsize
 
 
-def with_progress(checkpoint: Checkpoint, names: Iterable[str], activity: str) -> Iterator[str]:
+def check_checksums(file: str) -> tuple[int, int]:
+    with ts.open(file, progress=True) as checkpoint:
+        return checkpoint.verify()
+
+
+def with_progress(checkpoint: ts.Checkpoint, names: Iterable[str], activity: str) -> Iterator[str]:
+    from tqdm import tqdm
+
     sizes = {name: bytes_in(checkpoint, name) for name in names}
-    done, total = 0, sum(sizes.values())
-    with reporting(True, activity) as report, warnings.catch_warnings():
-        warnings.simplefilter("ignore", UnverifiedReadWarning)  # Commands check whole files first.
+    total = sum(sizes.values())
+    with tqdm(
+        desc=activity, total=total, unit="B", unit_scale=True, delay=0.5, leave=False, disable=None
+    ) as bar:
         for name, size in sizes.items():
             yield name
-            done += size
-            if report:
-                report(done, total)
+            bar.update(size)
 
 
-def pieces(tensor: Tensor) -> Iterator[Tensor]:
+def pieces(tensor: ts.Tensor) -> Iterator[ts.Tensor]:
     """The elements in row-major order, a few million at a time."""
     if tensor.numel() <= _PIECE:
         yield tensor.detach().contiguous().view(-1)
@@ -47,8 +70,8 @@ def pieces(tensor: Tensor) -> Iterator[Tensor]:
             yield from pieces(rows.squeeze(0))
 
 
-def as_reals(piece: Tensor) -> Tensor:
+def as_reals(piece: ts.Tensor) -> ts.Tensor:
     """float64 values, with two for a complex element. Packed elements count as their bytes."""
     if piece.dtype.is_complex:
-        return piece.to(DTYPES["complex128"]).view(DTYPES["float64"])
-    return (piece if piece.dtype._is_numeric else piece.view(DTYPES["uint8"])).double()
+        return piece.to(ts.complex128).view(ts.float64)
+    return (piece if holds_numbers(piece.dtype) else piece.view(ts.uint8)).double()

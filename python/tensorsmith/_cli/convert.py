@@ -4,13 +4,10 @@ from __future__ import annotations
 
 import argparse
 import re
-import sys
 
-from .._io import lazy
-from .._io.load import load
-from .._io.progress import reporting
-from .._io.save import chosen_format, save, save_zip
-from .._types import device
+import tensorsmith as ts
+
+from .common import say
 
 _UNITS = {"": 1, "k": 1000, "m": 1000**2, "g": 1000**3, "ki": 2**10, "mi": 2**20, "gi": 2**30}
 
@@ -50,8 +47,9 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def run(arguments: argparse.Namespace) -> int:
-    is_zip = chosen_format(arguments.destination, arguments.format) == "zip"
-    tag = str(device(arguments.device))
+    by_suffix = "safetensors" if arguments.destination.lower().endswith(".safetensors") else "zip"
+    is_zip = (arguments.format or by_suffix) == "zip"
+    tag = str(ts.device(arguments.device))
     if is_zip and arguments.max_shard_size is not None:
         raise ValueError("--max-shard-size is for safetensors")
     if tag == "meta" or (tag != "cpu" and not is_zip):
@@ -59,25 +57,24 @@ def run(arguments: argparse.Namespace) -> int:
     options = {"dtype": arguments.dtype, "mmap": True, "progress": True}
     metadata = None
     if is_zip and not arguments.select and not arguments.strip_prefix:
-        content = load(arguments.source, "cpu", **options)
+        content = ts.load(arguments.source, "cpu", **options)
     else:
-        with lazy.open(arguments.source, **options) as checkpoint:
+        with ts.open(arguments.source, **options) as checkpoint:
             selected = checkpoint.load(*arguments.select)
             metadata = checkpoint.metadata
             if checkpoint.format not in ("safetensors", "sharded"):
-                print(
-                    "tensorsmith: only tensors are kept, under their dotted names", file=sys.stderr
-                )
+                say("only tensors are kept, under their dotted names")
         content = {
             name.removeprefix(arguments.strip_prefix): tensor for name, tensor in selected.items()
         }
         if len(content) != len(selected):
             raise ValueError("--strip-prefix would give two tensors one name; add --select")
     if is_zip:
-        with reporting(True, "saving") as report:
-            save_zip(content, arguments.destination, True, report, tag)
+        ts.save(
+            content, arguments.destination, format=arguments.format, location=tag, progress=True
+        )
     else:
-        save(
+        ts.save(
             content,
             arguments.destination,
             format="safetensors",

@@ -5,13 +5,17 @@ from __future__ import annotations
 import argparse
 import math
 
-from .._elementwise import where
-from .._io import lazy
-from .._io.faults import printable
-from .._io.reader import check_checksums
-from .._tensor import Tensor
-from .._types import DTYPES
-from .common import as_reals, pieces, with_progress
+import tensorsmith as ts
+
+from .common import (
+    as_reals,
+    check_checksums,
+    dtype_name,
+    holds_numbers,
+    pieces,
+    printable,
+    with_progress,
+)
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -22,29 +26,29 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     )
 
 
-def _largest_difference(first: Tensor, second: Tensor) -> float:
+def _largest_difference(first: ts.Tensor, second: ts.Tensor) -> float:
     largest = 0.0
     for a, b in zip(pieces(first), pieces(second), strict=True):
-        if a.dtype is b.dtype and a.view(DTYPES["uint8"]).equal(b.view(DTYPES["uint8"])):
+        if a.dtype is b.dtype and a.view(ts.uint8).equal(b.view(ts.uint8)):
             continue
         if a.dtype.is_complex != b.dtype.is_complex or (
-            a.dtype is not b.dtype and not (a.dtype._is_numeric and b.dtype._is_numeric)
+            a.dtype is not b.dtype and not (holds_numbers(a.dtype) and holds_numbers(b.dtype))
         ):
             return math.inf
         x, y = as_reals(a), as_reals(b)
-        gaps = where((x == y) | ((x != x) & (y != y)), 0, (x - y).abs())
+        gaps = ts.where((x == y) | ((x != x) & (y != y)), 0, (x - y).abs())
         gap = float(gaps.max()) if len(gaps) else 0.0
         # Large integers can differ and still round to the same float.
-        at_least = a.dtype is b.dtype and a.dtype._name.endswith("int64")
+        at_least = a.dtype is b.dtype and dtype_name(a.dtype).endswith("int64")
         largest = max(largest, math.inf if math.isnan(gap) else gap, at_least)
     return largest
 
 
-def _differences(
-    first: lazy.Checkpoint, second: lazy.Checkpoint, name: str, atol: float
-) -> list[str]:
+def _differences(first: ts.Checkpoint, second: ts.Checkpoint, name: str, atol: float) -> list[str]:
     a, b = first.get_slice(name), second.get_slice(name)
-    found = [] if a.dtype is b.dtype else [f"dtype {a.dtype._name} against {b.dtype._name}"]
+    found = (
+        [] if a.dtype is b.dtype else [f"dtype {dtype_name(a.dtype)} against {dtype_name(b.dtype)}"]
+    )
     if a.shape != b.shape:
         found.append(f"shape {list(a.shape)} against {list(b.shape)}")
     elif (a.location == "meta") != (b.location == "meta"):
@@ -55,9 +59,12 @@ def _differences(
 
 
 def run(arguments: argparse.Namespace) -> int:
-    with lazy.open(arguments.first) as first, lazy.open(arguments.second) as second:
-        for checkpoint in (first, second):
-            check_checksums(checkpoint._archive.storages, True)
+    for file in (arguments.first, arguments.second):
+        check_checksums(file)
+    with (
+        ts.open(arguments.first, verify=False) as first,
+        ts.open(arguments.second, verify=False) as second,
+    ):
         lines = [f"{name}: only in {arguments.first}" for name in first if name not in second]
         lines += [f"{name}: only in {arguments.second}" for name in second if name not in first]
         shared = [name for name in first if name in second]

@@ -7,9 +7,9 @@ import json
 from collections.abc import Iterator
 from typing import Any
 
-from .._io import lazy
-from .._io.faults import printable
-from .common import byte_size, bytes_in
+import tensorsmith as ts
+
+from .common import byte_size, bytes_in, dtype_name, printable
 
 _DEEPEST_INDENT = 32
 
@@ -19,18 +19,18 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("--json", action="store_true", help="print JSON instead of a tree")
 
 
-def _describe(checkpoint: lazy.Checkpoint) -> dict[str, Any]:
-    owners: dict[Any, str] = {}
+def _describe(checkpoint: ts.Checkpoint) -> dict[str, Any]:
+    owners: dict[int, str] = {}
     tensors = []
     for name in checkpoint:
         described = checkpoint.get_slice(name)
-        stored = checkpoint._node(name).stored
+        stored = described.storage_index
         owner = name if stored is None else owners.setdefault(stored, name)
         tensors.append(
             {
                 "name": name,
                 "shape": list(described.shape),
-                "dtype": described.dtype._name,
+                "dtype": dtype_name(described.dtype),
                 "bytes": bytes_in(checkpoint, name),
                 "device": described.location,
                 "shares_storage_with": None if owner == name else owner,
@@ -38,7 +38,7 @@ def _describe(checkpoint: lazy.Checkpoint) -> dict[str, Any]:
         )
     return {
         "format": checkpoint.format,
-        "storage_bytes": sum(stored.extent.size for stored in owners),
+        "storage_bytes": sum(checkpoint.get_slice(name).storage_nbytes for name in owners.values()),
         "metadata": checkpoint.metadata,
         "foreign_names": checkpoint.foreign_names,
         "tensors": tensors,
@@ -68,7 +68,7 @@ def _tree_rows(tensors: list[dict[str, Any]]) -> Iterator[list[str]]:
 
 
 def run(arguments: argparse.Namespace) -> int:
-    with lazy.open(arguments.file) as checkpoint:
+    with ts.open(arguments.file) as checkpoint:
         described = _describe(checkpoint)
     if arguments.json:
         print(json.dumps(described, indent=2).replace("\x7f", "\\u007f"))

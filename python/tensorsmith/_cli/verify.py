@@ -4,12 +4,9 @@ from __future__ import annotations
 
 import argparse
 
-from .._core import CheckpointError
-from .._io import lazy
-from .._io.faults import printable
-from .._io.reader import check_checksums
-from .._tensor import Tensor
-from .common import as_reals, pieces, with_progress
+import tensorsmith as ts
+
+from .common import as_reals, check_checksums, pieces, printable, with_progress
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -19,7 +16,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     )
 
 
-def _findings(tensor: Tensor) -> list[str]:
+def _findings(tensor: ts.Tensor) -> list[str]:
     # A repeated element is looked at once, however large its tensor claims to be.
     for dim, stride in enumerate(tensor.stride()):
         tensor = tensor.narrow(dim, 0, 1) if stride == 0 else tensor
@@ -35,9 +32,8 @@ def _findings(tensor: Tensor) -> list[str]:
 
 def run(arguments: argparse.Namespace) -> int:
     try:
-        with lazy.open(arguments.file) as checkpoint:
-            checked, unchecked = check_checksums(checkpoint._archive.storages, True)
-        with lazy.open(arguments.file, verify=False) as checkpoint:
+        checked, unchecked = check_checksums(arguments.file)
+        with ts.open(arguments.file, verify=False) as checkpoint:
             described = {name: checkpoint.get_slice(name) for name in checkpoint}
             names = [
                 name
@@ -48,7 +44,7 @@ def run(arguments: argparse.Namespace) -> int:
                 name: _findings(checkpoint[name])
                 for name in with_progress(checkpoint, names, "examining")
             }
-    except CheckpointError as fault:
+    except ts.CheckpointError as fault:
         print(printable(f"FAILED: {fault}"))
         return 1
     for name, found in findings.items():

@@ -1,24 +1,17 @@
-"""How a bad file becomes a CheckpointError."""
+"""How a file whose objects cannot be made becomes a CheckpointError."""
 
 from __future__ import annotations
 
 import contextlib
-import struct
+import os
+import sys
+import warnings
 from collections.abc import Iterator
 
 from .._core import CheckpointError
 from .._limits import limits
-from .objects.python_objects import NotPlain
 
-# What unchecked values from a file make Python raise.
-_SYMPTOMS: tuple[type[Exception], ...] = (
-    ArithmeticError,
-    AttributeError,
-    LookupError,
-    TypeError,
-    ValueError,
-    struct.error,
-)
+_PACKAGE = os.path.dirname(os.path.dirname(__file__)) + os.sep
 
 
 class Damaged(Exception):
@@ -29,43 +22,39 @@ class OverLimit(Exception):
     """Holds what the file does, and the name of the limit."""
 
 
-class _Blameless(Exception):
-    pass
-
-
 @contextlib.contextmanager
-def blameless() -> Iterator[None]:
-    """Lets a failure that is no fault of the file through `blaming`."""
+def about_file(file: str) -> Iterator[None]:
+    """Adds the file's name and the remedy to those two. Anything else passes as itself."""
     try:
         yield
-    except _SYMPTOMS as failure:
-        raise _Blameless(failure) from None
-
-
-@contextlib.contextmanager
-def blaming(file: str, *symptoms: type[Exception]) -> Iterator[None]:
-    faults: tuple[type[Exception], ...] = (Damaged, NotPlain, *_SYMPTOMS, *symptoms)
-    try:
-        yield
-    except _Blameless as passed:
-        raise passed.args[0] from None
     except OverLimit as fault:
         what, limit = fault.args
         raise CheckpointError(
             f"{file} {what}; if you trust it, "
             f"raise tensorsmith.limits.{limit} (now {getattr(limits, limit)})"
         ) from None
-    except RecursionError:
+    except Damaged as fault:
         raise CheckpointError(
-            f"{file} nests too deeply; if you trust it, raise sys.setrecursionlimit"
-        ) from None
-    except faults as fault:
-        detail = (
-            str(fault) if isinstance(fault, Damaged) else f"it is malformed ({shown(str(fault))})"
-        )
-        raise CheckpointError(
-            f"{file} is damaged: {detail}; download or copy the file again"
-        ) from fault
+            f"{file} is damaged: {fault}; download or copy the file again"
+        ) from fault.__cause__
+
+
+@contextlib.contextmanager
+def checked_by(library: str, what: str, *refusals: type[Exception]) -> Iterator[None]:
+    """Around a library's constructor, which is the judge of the values that a file gives it."""
+    refusals += ArithmeticError, TypeError, ValueError
+    try:
+        yield
+    except refusals as refusal:
+        raise Damaged(f"{library} refuses {what} in it ({shown(str(refusal))})") from refusal
+
+
+def warn(message: str, category: type[Warning] = UserWarning) -> None:
+    """At the line that called this package."""
+    frame, level = sys._getframe(), 1
+    while frame.f_back is not None and frame.f_code.co_filename.startswith(_PACKAGE):
+        frame, level = frame.f_back, level + 1
+    warnings.warn(message, category, stacklevel=level)
 
 
 def printable(text: str) -> str:
@@ -82,18 +71,12 @@ def shown(text: str) -> str:
 
 
 class Budget:
-    """The work that a file may cause, in items, which grows with the size of its pickles."""
+    """What is left of the work that a file may cause, in items, once the core has parsed it."""
 
-    def __init__(self, left: float = 500_000) -> None:
+    def __init__(self, left: float) -> None:
         self._left = left
-
-    def earn(self, pickle_bytes: int) -> None:
-        self._left += limits.max_expansion * pickle_bytes
 
     def spend(self, items: int) -> None:
         self._left -= items
         if self._left < 0:
             raise OverLimit("expands far beyond its size", "max_expansion")
-
-    def absorb(self, other: Budget) -> None:
-        self._left += other._left

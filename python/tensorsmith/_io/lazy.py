@@ -2,48 +2,49 @@
 
 from __future__ import annotations
 
-import collections
 import fnmatch
-import warnings
 from collections.abc import Iterator, Mapping
-from typing import Any
+from typing import Any, NamedTuple
 
-from .. import _types
-from .containers import parse
-from .faults import blaming, shown
-from .frameworks.base import Framework, default_location, framework_named
-from .graph import StoredBytes, StoredTensor
-from .load import floating_dtype
-from .names import tensors_by_name
+from .. import _core, _types
+from .catalog import open_catalog
+from .faults import printable
+from .frameworks.base import Framework
+from .frameworks.choice import default_location, framework_named
 from .objects.allowed import Allowed
 from .objects.realizer import Realizer
-from .partial import as_meta, in_pieces, viewed_as
-from .placement import MapLocation, Placement
-from .progress import Progress
-from .reader import Reader
+from .placement import MapLocation
+from .progress import Progress, reporting
+from .reader import Reader, floating_dtype
 from .sources import FileLike
 
 
-class UnverifiedReadWarning(UserWarning):
-    """Part of a record was read, and its checksum covers only the whole."""
+class Verification(NamedTuple):
+    """How many storages have a checksum that matches, and how many have data and none."""
+
+    checked: int
+    unchecked: int
 
 
 class TensorSlice:
-    """One tensor of an open checkpoint. Indexing it reads only the bytes needed."""
+    """One tensor of an open checkpoint. Indexing it reads only the bytes needed.
+
+    `shape`, `dtype` and `location` are as saved. Tensors that view one storage have the same
+    `storage_index`, which is None for a meta tensor; `storage_nbytes` is that storage's size.
+    """
 
     def __init__(self, checkpoint: Checkpoint, name: str) -> None:
         self._checkpoint = checkpoint
         self._name = name
-        node = checkpoint._node(name)
-        self.shape = _types.Size(node.shape)
-        self.dtype = node.final_dtype or node.dtype
-        self.location = "meta" if node.stored is None else node.stored.location
+        entry = checkpoint._entry(name)
+        self.shape = _types.Size(entry.shape)
+        self.dtype = entry.dtype
+        self.location = entry.location
+        self.storage_index = entry.storage_index
+        self.storage_nbytes = entry.storage_nbytes
 
     def __getitem__(self, key: Any) -> Any:
-        node = self._checkpoint._node(self._name)
-        return self._checkpoint._read(
-            {self._name: viewed_as(node, as_meta(node)[key])}, exactly=True
-        )[self._name]
+        return self._checkpoint.load_slices({self._name: key})[self._name]
 
     def __repr__(self) -> str:
         described = f"{self.dtype._name} {list(self.shape)}, saved on {self.location!r}"
@@ -68,20 +69,24 @@ class Checkpoint(Mapping[str, Any]):
         progress: Progress,
     ) -> None:
         fallback = default_location(framework)
+        cast = floating_dtype(dtype)
         self._framework = framework or "tensorsmith"
-        self._options = floating_dtype(dtype), mmap, verify
         self._progress = progress
-        self._archive = archive = parse(f, verify)
-        self._placement = Placement(
-            fallback if map_location is None else map_location, archive.name
-        )
-        realizer = Realizer(Framework(), Allowed(()), archive.budget)
-        with blaming(archive.name):
-            self._nodes: dict[str, StoredTensor] | None = tensors_by_name(
-                realizer.realize(archive.root), budget=archive.budget
+        self._catalog = catalog = open_catalog(f, verify)
+        try:
+            self._name = printable(catalog.name)
+            self._reader = Reader(
+                catalog, fallback if map_location is None else map_location, cast, mmap
             )
-        self.format = archive.format
-        self.metadata = archive.metadata
+            realizer = Realizer(catalog, Framework(), Allowed(()))
+            if catalog.format != "safetensors":
+                realizer.run(catalog.root())
+            self._entries: dict[str, _core.StoredTensor] | None = catalog.entries()
+        except BaseException:
+            catalog.close()
+            raise
+        self.format = catalog.format
+        self.metadata = catalog.metadata
         self.foreign_names = sorted(realizer.foreign_names)
 
     def get_slice(self, name: str) -> TensorSlice:
@@ -90,33 +95,50 @@ class Checkpoint(Mapping[str, Any]):
 
     def load(self, *patterns: str) -> dict[str, Any]:
         """The tensors that match any name or shell-style pattern, or all, in one parallel pass."""
-        nodes = self._open_nodes()
-        chosen = set() if patterns else set(nodes)
-        for pattern in patterns:
-            matches = (
-                [pattern]
-                if pattern in nodes
-                else [name for name in nodes if fnmatch.fnmatchcase(name, pattern)]
-            )
-            chosen.update(matches or [self._missing(pattern)])
-        return self._read({name: node for name, node in nodes.items() if name in chosen})
+        return self._read(dict.fromkeys(self._matching(patterns)))
+
+    def load_slices(self, slices: Mapping[str, Any]) -> dict[str, Any]:
+        """A part of each named tensor, as indexing it would give, in one parallel pass."""
+        return self._read(
+            {name: key if isinstance(key, tuple) else (key,) for name, key in slices.items()}
+        )
+
+    def stream(self, *patterns: str) -> Iterator[tuple[str, Any]]:
+        """The (name, tensor) pairs that `load` would give, read ahead in bounded memory.
+
+        Each tensor has memory of its own, even if it was saved as a view of another.
+        """
+        from .streaming import stream
+
+        entries = self._matching(patterns)
+        return (
+            (name, framework_named(self._framework).tensor(tensor, entries[name], None))
+            for name, tensor in stream(self._reader, entries, self._progress)
+        )
+
+    def verify(self) -> Verification:
+        """Checks every checksum in one pass and keeps no data. A wrong one is a CheckpointError."""
+        self._open_entries()
+        with reporting(self._progress, "checking") as report:
+            counts = self._catalog.verify(report)
+        return Verification(counts.checked, counts.unchecked)
 
     def close(self) -> None:
         """Closes the file. Tensors that were read stay valid."""
-        self._nodes = None
-        self._archive.release()
+        self._entries = None
+        self._catalog.close()
 
     def __getitem__(self, name: str) -> Any:
-        return self._read({name: self._node(name)})[name]
+        return self._read({name: None})[name]
 
     def __contains__(self, name: object) -> bool:
-        return name in self._open_nodes()
+        return name in self._open_entries()
 
     def __iter__(self) -> Iterator[str]:
-        return iter(self._open_nodes())
+        return iter(self._open_entries())
 
     def __len__(self) -> int:
-        return len(self._open_nodes())
+        return len(self._open_entries())
 
     def __enter__(self) -> Checkpoint:
         return self
@@ -125,55 +147,42 @@ class Checkpoint(Mapping[str, Any]):
         self.close()
 
     def __repr__(self) -> str:
-        state = "closed" if self._nodes is None else f"{len(self)} tensors"
-        return f"<Checkpoint {self._archive.name}: {state}>"
+        state = "closed" if self._entries is None else f"{len(self)} tensors"
+        return f"<Checkpoint {self._name}: {state}>"
 
-    def _open_nodes(self) -> dict[str, StoredTensor]:
-        if self._nodes is None:
-            raise ValueError(
-                f"{self._archive.name} has been closed; read it inside the `with` block"
+    def _open_entries(self) -> dict[str, _core.StoredTensor]:
+        if self._entries is None:
+            raise ValueError(f"{self._name} has been closed; read it inside the `with` block")
+        return self._entries
+
+    def _entry(self, name: str) -> _core.StoredTensor:
+        entry = self._open_entries().get(name)
+        if entry is None:
+            raise KeyError(f"{self._name} has no tensor {name!r}; list() it to see the names")
+        return entry
+
+    def _matching(self, patterns: tuple[str, ...]) -> dict[str, _core.StoredTensor]:
+        entries = self._open_entries()
+        chosen = set() if patterns else set(entries)
+        for pattern in patterns:
+            matches = (
+                []
+                if pattern in entries
+                else [name for name in entries if fnmatch.fnmatchcase(name, pattern)]
             )
-        return self._nodes
+            chosen.update(matches or [pattern])
+        listed = {name: entry for name, entry in entries.items() if name in chosen}
+        return listed | {name: self._entry(name) for name in sorted(chosen - listed.keys())}
 
-    def _node(self, name: str) -> StoredTensor:
-        return self._open_nodes().get(name) or self._missing(name)
-
-    def _missing(self, name: str) -> Any:
-        raise KeyError(f"{self._archive.name} has no tensor {name!r}; list() it to see the names")
-
-    def _read(self, nodes: dict[str, StoredTensor], exactly: bool = False) -> dict[str, Any]:
-        needed: collections.Counter[StoredBytes] = collections.Counter()
-        for node in nodes.values():
-            if node.stored is not None:
-                needed[node.stored] += as_meta(node).nbytes
-        for name, node in nodes.items():
-            # Most of a storage is worth reading whole, which verifies it and keeps its sharing.
-            stored = node.stored
-            if (
-                stored
-                and stored.extent.deflated_size is None
-                and needed[stored] * (1 if exactly else 2) < stored.extent.size
-            ):
-                nodes[name] = self._in_pieces(name, node, stored)
-        reader = Reader(self._placement, *self._options)
-        framework = framework_named(self._framework, reader)
-        reader.read(
-            dict.fromkeys(node.stored for node in nodes.values() if node.stored), self._progress
-        )
-        with blaming(self._archive.name):
-            return {name: framework.tensor(node, None) for name, node in nodes.items()}
-
-    def _in_pieces(self, name: str, node: StoredTensor, stored: StoredBytes) -> StoredTensor:
-        if self._options[-1] and stored.extent.crc is not None and node.extent:
-            warnings.warn(
-                f"'{shown(name)}' was read unverified, "
-                f"as it is only a part of {stored.extent.label} "
-                f"in {self._archive.name}; pass verify=False to accept that, "
-                "or run `tensorsmith verify`",
-                UnverifiedReadWarning,
-                stacklevel=4,
-            )
-        return in_pieces(node, stored)
+    def _read(self, regions: Mapping[str, tuple[Any, ...] | None]) -> dict[str, Any]:
+        entries = {name: self._entry(name) for name in regions}
+        requests = [_core.Request(name, entries[name], region=regions[name]) for name in regions]
+        tensors = self._reader.read(requests, self._progress)
+        framework = framework_named(self._framework)
+        return {
+            name: framework.tensor(tensor, entry, None)
+            for (name, entry), tensor in zip(entries.items(), tensors, strict=True)
+        }
 
 
 def open(

@@ -3,25 +3,14 @@ from __future__ import annotations
 from collections.abc import Iterable
 from typing import Any
 
-from .. import _types
-from .collector import without_collections
-from .containers import parse
-from .faults import blaming
-from .frameworks.base import default_location, framework_named
-from .graph import Archive
+from .catalog import consuming
+from .frameworks.choice import default_location, framework_named
 from .objects.allowed import Allowed
 from .objects.realizer import Realizer
-from .placement import MapLocation, Placement
+from .placement import MapLocation
 from .progress import Progress
-from .reader import Reader
-from .sources import FileLike, as_path, is_seekable
-
-
-def floating_dtype(given: object) -> _types.dtype | None:
-    dtype = None if given is None else _types.as_dtype(given)
-    if dtype is not None and not (dtype.is_floating_point and dtype._is_numeric):
-        raise TypeError(f"dtype= casts floating tensors to a floating type, which {dtype} is not")
-    return dtype
+from .reader import Reader, floating_dtype
+from .sources import FileLike
 
 
 def load(
@@ -50,22 +39,9 @@ def load(
     fallback = default_location(framework)
     allowed = Allowed(allow)
     cast = floating_dtype(dtype)
-
-    # A function, so that the nodes are gone before the collector could visit them.
-    def objects_of(archive: Archive) -> Any:
-        placement = Placement(fallback if map_location is None else map_location, archive.name)
-        reader = Reader(placement, cast, bool(mmap), verify)
-        realizer = Realizer(framework_named(framework, reader), allowed, archive.budget)
-        reader.read(archive.storages, progress)
-        with blaming(archive.name):
-            return realizer.realize(archive.root)
-
-    with without_collections():
-        archive = parse(f, verify)
-        try:
-            loaded = objects_of(archive)
-        finally:
-            archive.release()
-    if as_path(f) is None and is_seekable(f):
-        f.seek(archive.end)  # type: ignore[union-attr, arg-type]
-    return loaded
+    with consuming(f, verify) as catalog:
+        reader = Reader(
+            catalog, fallback if map_location is None else map_location, cast, bool(mmap)
+        )
+        realizer = Realizer(catalog, framework_named(framework), allowed, reader.read_all(progress))
+        return realizer.run(catalog.root())

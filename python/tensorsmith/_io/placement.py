@@ -65,17 +65,21 @@ class Placement:
             }
         elif map_location is not None and self._callback is None:
             self._everywhere = device_name(map_location)
-        self._first_stops: dict[str, tuple[str, bool]] = {}
 
-    def first_stop(self, tag: str) -> tuple[str, bool]:
-        """The device to read a storage onto, and whether `finish` must then see it."""
-        if tag not in self._first_stops:
-            location = self._location(tag)
-            is_asked = self._callback is not None or bool(_packages_before(location))
-            self._first_stops[tag] = ("cpu" if is_asked else self._checked(location, tag)), is_asked
-        return self._first_stops[tag]
+    def may_ask(self) -> bool:
+        """Whether `finish` must see storages once they are read."""
+        return self._callback is not None or bool(_packages)
+
+    def first_stop(self, tag: str) -> str:
+        """The device to read a storage onto."""
+        return "cpu" if self._is_asked(tag) else self._checked(self._location(tag), tag)
+
+    def _is_asked(self, tag: str) -> bool:
+        return self._callback is not None or bool(_packages_before(self._location(tag)))
 
     def finish(self, held: _core.Storage, tag: str) -> _core.Storage:
+        if not self._is_asked(tag):
+            return held
         storage = wrap_storage(held)
         location = self._location(tag)
         placed = self._callback(storage, tag) if self._callback else None
@@ -101,7 +105,7 @@ class Placement:
     def _checked(self, location: str, tag: str) -> str:
         is_from_file = location == tag and self._everywhere is None
         try:
-            why = _core.why_unavailable(location)
+            why = _core.why_unavailable(shown(location))
         except ValueError:
             if not is_from_file:
                 raise

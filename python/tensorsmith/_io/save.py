@@ -11,7 +11,6 @@ from .._interop import adopt, is_foreign
 from .._tensor import Tensor
 from .._types import DeviceLike, device
 from .archives.zip_writer import write_zip
-from .collector import without_collections
 from .objects.pickler import Pickler
 from .objects.torch_names import ARRAY_KEYS_RECORD
 from .progress import Progress, Report, reporting
@@ -101,8 +100,7 @@ def save_zip(
     obj: Any, f: FileLike, durable: bool, report: Report | None, location: str | None = None
 ) -> None:
     """With a `location`, every storage is tagged with it."""
-    with without_collections():
-        records = _records(obj, location)
+    records = _records(obj, location)
     with _sink_for(f, durable) as sink:
         write_zip(sink, records, report)
 

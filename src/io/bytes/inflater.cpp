@@ -9,10 +9,11 @@
 
 namespace tensorsmith::detail {
 
-Inflater::Inflater(Source& source, const ReadRange& range)
+Inflater::Inflater(Source& source, const Extent& extent)
     : source_(source),
-      range_(range),
-      input_(std::min(range.stored_size(), source.is_concurrent() ? 256 * kKiB : 16 * kMiB)) {
+      extent_(extent),
+      input_(
+          std::min(extent.stored_size(), source.style().is_concurrent ? 256 * kKiB : 16 * kMiB)) {
   if (inflateInit2(&stream_, -MAX_WBITS) != Z_OK) throw std::bad_alloc();
 }
 
@@ -33,8 +34,8 @@ std::size_t Inflater::produce(Bytes out) {
   while (stream_.avail_out > 0) {
     if (stream_.avail_in == 0) {
       const Bytes chunk = Bytes(input_).first(
-          std::min<std::uint64_t>(input_.size(), range_.stored_size() - consumed_));
-      source_.read(range_.offset + consumed_, chunk);
+          std::min<std::uint64_t>(input_.size(), extent_.stored_size() - consumed_));
+      source_.read(extent_.offset + consumed_, chunk);
       consumed_ += chunk.size();
       stream_.next_in = reinterpret_cast<Bytef*>(chunk.data());
       stream_.avail_in = static_cast<uInt>(chunk.size());
@@ -47,8 +48,8 @@ std::size_t Inflater::produce(Bytes out) {
 }
 
 void Inflater::fail(const char* why) const {
-  throw CheckpointError(text(source_.name(), " is damaged: ", range_.label, " cannot be inflated (",
-                             why, "); download or copy the file again"));
+  throw CheckpointError(text(source_.name(), " is damaged: ", extent_.label,
+                             " cannot be inflated (", why, "); download or copy the file again"));
 }
 
 }  // namespace tensorsmith::detail

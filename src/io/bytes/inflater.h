@@ -5,20 +5,20 @@
 #include <cstdint>
 #include <vector>
 
-#include "io/transfer/serializer.h"
+#include "io/bytes/extent.h"
 
 namespace tensorsmith::detail {
 
-/// Yields the bytes of a deflated range in order.
+/// Yields the bytes of a deflated extent in order.
 class Inflater {
  public:
-  Inflater(Source& source, const ReadRange& range);
+  Inflater(Source& source, const Extent& extent);
   ~Inflater();
   Inflater(const Inflater&) = delete;
   Inflater& operator=(const Inflater&) = delete;
 
   void read(Bytes out);
-  /// Throws unless the stream ends where the range does.
+  /// Throws unless the stream ends where the extent does.
   void expect_end();
 
  private:
@@ -26,7 +26,7 @@ class Inflater {
   [[noreturn]] void fail(const char* why) const;
 
   Source& source_;
-  const ReadRange& range_;
+  const Extent& extent_;
   std::uint64_t consumed_ = 0;
   std::vector<std::byte> input_;
   z_stream stream_{};

@@ -3,18 +3,26 @@
 
 #include <cstddef>
 #include <cstdint>
-#include <filesystem>
 #include <memory>
-#include <optional>
 #include <span>
 #include <string>
+#include <string_view>
 
-#include "io/bytes/descriptor.h"
-#include "tensorsmith/storage.h"
+#include "core/checked.h"
 
 namespace tensorsmith::detail {
 
 using Bytes = std::span<std::byte>;
+
+/// How a source likes to be read.
+struct ReadStyle {
+  /// Whether several threads may read at once. If not, reads are few, large and on the caller's.
+  bool is_concurrent = true;
+  /// Reading across a shorter gap costs less than another read.
+  std::uint64_t widest_gap = 4 * kKiB;
+  /// The most that one read takes, where reads are not concurrent.
+  std::uint64_t window = 32 * kMiB;
+};
 
 class Source {
  public:
@@ -24,20 +32,23 @@ class Source {
 
   const std::string& name() const { return name_; }
   std::uint64_t size() const { return size_; }
+  virtual ReadStyle style() const { return {}; }
 
   /// Fills `parts` with consecutive bytes, or throws.
   virtual void scatter(std::uint64_t offset, std::span<const Bytes> parts) = 0;
   void read(std::uint64_t offset, Bytes out) { scatter(offset, {&out, 1}); }
   std::string read_text(std::uint64_t offset, std::uint64_t size);
-  /// Whether several threads may read at once. If not, reads are few, large and on the caller's.
-  virtual bool is_concurrent() const { return true; }
-  /// A cpu storage that maps a range privately, if this source can be mapped.
-  virtual std::optional<Storage> map(std::uint64_t /*offset*/, std::uint64_t /*size*/) {
-    return std::nullopt;
+  /// Keeps whatever a read must open, for a run of reads.
+  virtual std::shared_ptr<const void> hold() { return nullptr; }
+  /// A new private mapping of a range, or null if there can be none.
+  virtual std::shared_ptr<std::byte> map(std::uint64_t /*offset*/, std::uint64_t /*size*/) {
+    return nullptr;
   }
 
+  /// Throws CheckpointError if the bytes may no longer be those that were opened.
+  virtual void check_unchanged() {}
   /// Throws CheckpointError, naming `label`, unless the range lies within the source.
-  void check_range(std::uint64_t offset, std::uint64_t size, const std::string& label) const;
+  void check_range(std::uint64_t offset, std::uint64_t size, std::string_view label) const;
 
  protected:
   Source(std::string name, std::uint64_t size) : name_(std::move(name)), size_(size) {}
@@ -46,23 +57,6 @@ class Source {
  private:
   std::string name_;
   std::uint64_t size_;
-};
-
-class FileSource final : public Source {
- public:
-  /// Without `keep_open`, each read opens the file anew: a folder can hold more files than a
-  /// process may have open.
-  static std::shared_ptr<FileSource> open(const std::filesystem::path& path, bool keep_open = true);
-  /// Reads through a copy of `descriptor`.
-  static std::shared_ptr<FileSource> duplicate(int descriptor, const std::string& name);
-
-  FileSource(Descriptor file, const std::string& name, bool keep_open);
-  void scatter(std::uint64_t offset, std::span<const Bytes> parts) override;
-  std::optional<Storage> map(std::uint64_t offset, std::uint64_t size) override;
-
- private:
-  Descriptor file_;
-  std::weak_ptr<void> mapping_;
 };
 
 /// Bytes `start` onwards of a source, in memory that outlives this object.
@@ -76,5 +70,27 @@ class MemorySource : public Source {
   std::span<const std::byte> bytes_;
   std::uint64_t start_;
 };
+
+/// A bounded part of another source.
+class PartSource final : public Source {
+ public:
+  PartSource(std::shared_ptr<Source> whole, std::uint64_t start, std::uint64_t size);
+
+  ReadStyle style() const override { return whole_->style(); }
+  void scatter(std::uint64_t offset, std::span<const Bytes> parts) override {
+    whole_->scatter(start_ + offset, parts);
+  }
+  std::shared_ptr<const void> hold() override { return whole_->hold(); }
+  std::shared_ptr<std::byte> map(std::uint64_t offset, std::uint64_t size) override {
+    return whole_->map(start_ + offset, size);
+  }
+  void check_unchanged() override { whole_->check_unchanged(); }
+
+ private:
+  std::shared_ptr<Source> whole_;
+  std::uint64_t start_;
+};
+
+inline Bytes bytes_of(std::string& text) { return std::as_writable_bytes(std::span(text)); }
 
 }  // namespace tensorsmith::detail

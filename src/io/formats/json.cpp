@@ -1,7 +1,6 @@
 #include "io/formats/json.h"
 
 #include <algorithm>
-#include <bit>
 #include <charconv>
 
 #include "core/text.h"
@@ -12,36 +11,7 @@ namespace {
 
 constexpr int kDeepestNesting = 128;
 
-bool is_surrogate(std::uint32_t code) { return code >= 0xd800 && code <= 0xdfff; }
-bool is_continuation(char byte) { return (byte & 0xc0) == 0x80; }
-int continuation_count(std::uint32_t code) {
-  return (code >= 0x80 ? 1 : 0) + (code >= 0x800 ? 1 : 0) + (code >= 0x10000 ? 1 : 0);
-}
-
-void append_utf8(std::string& out, std::uint32_t code) {
-  constexpr std::uint32_t kLeads[] = {0, 0xc0, 0xe0, 0xf0};
-  int more = continuation_count(code);
-  out += static_cast<char>(kLeads[more] | code >> (6 * more));
-  while (more-- > 0) out += static_cast<char>(0x80 | (code >> (6 * more) & 0x3f));
-}
-
 }  // namespace
-
-bool is_utf8(std::string_view bytes) {
-  for (std::size_t at = 0; at < bytes.size();) {
-    const auto lead = static_cast<std::uint8_t>(bytes[at++]);
-    if (lead < 0x80) continue;
-    const int more = std::countl_one(lead) - 1;
-    if (more < 1 || more > 3) return false;
-    std::uint32_t code = lead & (0x3f >> more);
-    for (int i = 0; i < more; ++i, ++at) {
-      if (at == bytes.size() || !is_continuation(bytes[at])) return false;
-      code = code << 6 | (bytes[at] & 0x3f);
-    }
-    if (continuation_count(code) != more || is_surrogate(code) || code > 0x10ffff) return false;
-  }
-  return true;
-}
 
 std::string json_string(std::string_view value) {
   constexpr std::string_view kHex = "0123456789abcdef";
@@ -57,11 +27,7 @@ std::string json_string(std::string_view value) {
   return out + '"';
 }
 
-std::string quoted_name(std::string_view name) {
-  std::size_t kept = std::min<std::size_t>(name.size(), 200);
-  while (kept > 0 && kept < name.size() && is_continuation(name[kept])) --kept;
-  return json_string(name.substr(0, kept)) + (kept < name.size() ? "..." : "");
-}
+std::string quoted_name(std::string_view name) { return '"' + shown(name) + '"'; }
 
 JsonReader::JsonReader(std::string_view text, std::string subject)
     : text_(text), subject_(std::move(subject)) {

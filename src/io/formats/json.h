@@ -5,6 +5,8 @@
 #include <string>
 #include <string_view>
 
+#include "io/bytes/unicode.h"
+
 namespace tensorsmith::detail {
 
 /// Reads strict JSON in one pass and builds no tree, so a header costs no more memory than its
@@ -43,7 +45,6 @@ class JsonReader {
 };
 
 std::string json_string(std::string_view value);
-bool is_utf8(std::string_view bytes);
 /// A name from a file as it appears in an error: in quotes, short, and with no control characters.
 std::string quoted_name(std::string_view name);
 

@@ -6,7 +6,6 @@
 #include "core/text.h"
 #include "io/formats/json.h"
 #include "io/formats/safetensors_header.h"
-#include "tensorsmith/error.h"
 
 namespace tensorsmith::detail {
 namespace {
@@ -46,7 +45,13 @@ std::string_view trimmed(std::string_view head) {
   return head.substr(std::min(head.find_first_not_of(" \t\r\n"), head.size()));
 }
 
-bool is_safetensors(std::string_view head) {
+}  // namespace
+
+bool begins_tar(std::string_view head) {
+  return head.size() >= 262 && head.substr(257, 5) == "ustar";
+}
+
+bool begins_safetensors(std::string_view head) {
   if (head.size() < 9) return false;
   std::uint64_t length = 0;
   std::memcpy(&length, head.data(), sizeof length);
@@ -54,7 +59,16 @@ bool is_safetensors(std::string_view head) {
   return length >= 2 && length <= 10 * kLargestHeader && trimmed(head.substr(8)).starts_with('{');
 }
 
-std::string verdict_on(std::string_view head) {
+bool begins_zip(std::string_view head) { return head.starts_with("PK\3\4"); }
+
+bool begins_pickle(std::string_view head) {
+  const bool has_protocol = head.size() > 2 && head[0] == '\x80' && head[1] >= 2 && head[1] <= 5;
+  return has_protocol || head.starts_with("L119547037146038801333356");
+}
+
+bool begins_json(std::string_view head) { return trimmed(head).starts_with('{'); }
+
+std::string what_else_begins(std::string_view head) {
   if (head.empty()) return "empty; download or copy it again";
   for (const auto& [start, verdict] : kSignatures) {
     if (head.starts_with(start) || trimmed(head).starts_with(start)) return std::string(verdict);
@@ -70,18 +84,6 @@ std::string verdict_on(std::string_view head) {
                 ", perhaps from a failed download; check the link and download it again");
   }
   return "in no format that PyTorch or safetensors writes; check where it came from";
-}
-
-}  // namespace
-
-Container recognise(std::string_view head, const std::string& name) {
-  if (head.size() >= 262 && head.substr(257, 5) == "ustar") return Container::Tar;
-  if (is_safetensors(head)) return Container::Safetensors;
-  if (head.starts_with("PK\3\4")) return Container::Zip;
-  const bool has_protocol = head.size() > 2 && head[0] == '\x80' && head[1] >= 2 && head[1] <= 5;
-  if (has_protocol || head.starts_with("L119547037146038801333356")) return Container::Pickles;
-  if (trimmed(head).starts_with('{')) return Container::ShardIndex;
-  throw CheckpointError(text(name, " is not a checkpoint: it is ", verdict_on(head)));
 }
 
 }  // namespace tensorsmith::detail

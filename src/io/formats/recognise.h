@@ -1,18 +1,18 @@
+// What a file is, from its first 512 bytes.
 #pragma once
 
-#include <cstdint>
 #include <string>
 #include <string_view>
 
 namespace tensorsmith::detail {
 
-enum class Container : std::uint8_t { Zip, Pickles, Tar, Safetensors, ShardIndex };
+bool begins_tar(std::string_view head);
+bool begins_safetensors(std::string_view head);
+bool begins_zip(std::string_view head);
+bool begins_pickle(std::string_view head);
+bool begins_json(std::string_view head);
 
-/// How much of a file `recognise` wants to see.
-inline constexpr std::uint64_t kRecognitionBytes = 512;
-
-/// Tells a container by its first bytes. For anything else, throws a CheckpointError that says
-/// what the file looks like and what to do.
-Container recognise(std::string_view head, const std::string& name);
+/// For a file of no format of ours: what it looks like, and what to do.
+std::string what_else_begins(std::string_view head);
 
 }  // namespace tensorsmith::detail

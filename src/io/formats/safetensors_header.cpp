@@ -12,6 +12,14 @@
 namespace tensorsmith::detail {
 namespace {
 
+struct SafetensorsEntry {
+  std::string name;
+  DType dtype = DType::UInt8;
+  Dims shape;
+  std::uint64_t offset = 0;
+  std::uint64_t size = 0;
+};
+
 struct Code {
   std::string_view text;
   DType dtype;
@@ -98,16 +106,14 @@ void check_tiling(const Source& source, std::uint64_t data_start,
   for (SafetensorsEntry& entry : entries) {
     entry.offset += data_start;
     if (entry.offset != position) {
-      throw CheckpointError(text(source.name(), " is damaged: tensor ", quoted_name(entry.name),
-                                 entry.offset < position ? " overlaps another" : " follows a gap",
-                                 "; download or copy the file again"));
+      damaged("tensor ", quoted_name(entry.name),
+              entry.offset < position ? " overlaps another" : " follows a gap");
     }
     source.check_range(entry.offset, entry.size, "tensor " + quoted_name(entry.name));
     position += entry.size;
   }
   if (position != source.size()) {
-    throw CheckpointError(text(source.name(), " is damaged: ", source.size() - position,
-                               " bytes follow its last tensor; download or copy the file again"));
+    damaged(source.size() - position, " bytes follow its last tensor");
   }
 }
 
@@ -141,29 +147,38 @@ std::string format_entry(const std::string& name, const Tensor& tensor, std::int
 
 }  // namespace
 
-SafetensorsHeader read_safetensors_header(Source& source, std::uint64_t start) {
+Parsed read_safetensors(const File& file, Catalog& catalog) {
+  Source& source = file.source;
   std::uint64_t length = 0;
-  std::memcpy(&length, source.read_text(start, sizeof length).data(), sizeof length);
+  std::memcpy(&length, source.read_text(0, sizeof length).data(), sizeof length);
   if (length > kLargestHeader) {
-    throw CheckpointError(text(source.name(), " is damaged: its header claims ", length,
-                               " bytes, and safetensors allows ", kLargestHeader,
-                               "; download or copy the file again"));
+    damaged("its header claims ", length, " bytes, and safetensors allows ", kLargestHeader);
   }
-  const std::string content = source.read_text(start + sizeof length, length);
+  const std::string content = source.read_text(sizeof length, length);
   JsonReader json(content, "the header of " + source.name());
-  SafetensorsHeader header;
+  std::vector<SafetensorsEntry> entries;
+  Metadata metadata;
   std::set<std::string> names;
   json.object([&](std::string key) {
     if (!names.insert(key).second) json.fail(text(quoted_name(key), " appears twice"));
     if (key != kMetadataKey) {
-      header.entries.push_back(read_entry(json, std::move(key)));
+      entries.push_back(read_entry(json, std::move(key)));
     } else if (!json.null()) {
-      json.object([&](const std::string& field) { header.metadata[field] = json.string(); });
+      json.object([&](const std::string& field) { metadata[field] = json.string(); });
     }
   });
   json.expect_end();
-  check_tiling(source, start + sizeof length + length, header.entries);
-  return header;
+  check_tiling(source, sizeof length + length, entries);
+  catalog.budget.earn(length);
+  Graph& graph = *catalog.graph;
+  Nodes items;
+  for (const SafetensorsEntry& entry : entries) {
+    StoredBytes* stored =
+        graph.storage({&source, entry.offset, entry.size, "tensor " + quoted_name(entry.name)},
+                      entry.dtype, "cpu");
+    items.insert(items.end(), {graph.text(entry.name), graph.tensor(stored, entry.shape)});
+  }
+  return {"safetensors", graph.dict(std::move(items)), source.size(), std::move(metadata)};
 }
 
 std::string format_safetensors_header(const TensorList& tensors, Metadata metadata) {

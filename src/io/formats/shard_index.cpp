@@ -4,7 +4,7 @@
 #include <set>
 
 #include "core/text.h"
-#include "io/bytes/source.h"
+#include "io/bytes/file_source.h"
 #include "io/formats/json.h"
 #include "io/formats/safetensors_header.h"
 #include "tensorsmith/error.h"
@@ -23,16 +23,15 @@ bool stays_in_folder(const std::string& file) {
 
 }  // namespace
 
-WeightMap parse_shard_index(const fs::path& index) {
-  const auto source = FileSource::open(index);
-  if (source->size() > kLargestHeader) {
-    throw CheckpointError(text(index.string(),
+WeightMap parse_shard_index(Source& index) {
+  if (index.size() > kLargestHeader) {
+    throw CheckpointError(text(index.name(),
                                " is too large to be a shard index; give the path "
                                "of the model's .index.json file"));
   }
-  std::string content = source->read_text(0, source->size());
+  std::string content = index.read_text(0, index.size());
   if (content.starts_with("\xef\xbb\xbf")) content.erase(0, 3);
-  JsonReader json(content, index.string());
+  JsonReader json(content, index.name());
   std::optional<WeightMap> weights;
   std::set<std::string> names;
   json.object([&](const std::string& key) {
@@ -50,24 +49,15 @@ WeightMap parse_shard_index(const fs::path& index) {
   });
   json.expect_end();
   if (!weights) {
-    throw CheckpointError(text(index.string(),
+    throw CheckpointError(text(index.name(),
                                " is not a checkpoint: it is JSON with no weight_map, such as a "
                                "configuration or a server's error; give the file of weights"));
   }
   return *weights;
 }
 
-WeightMap read_shard_index(const fs::path& index) {
-  WeightMap weights = parse_shard_index(index);
-  std::set<std::string> files;
-  for (const auto& [name, file] : weights) {
-    std::error_code ignored;
-    if (files.insert(file).second && !fs::is_regular_file(index.parent_path() / file, ignored)) {
-      throw CheckpointError(text(index.string(), " names the shard ", quoted_name(file),
-                                 ", which is missing; download it into the same folder"));
-    }
-  }
-  return weights;
+WeightMap parse_shard_index(const fs::path& index) {
+  return parse_shard_index(*FileSource::open(index));
 }
 
 std::string format_shard_index(const WeightMap& weights, std::uint64_t total_size) {
@@ -78,40 +68,6 @@ std::string format_shard_index(const WeightMap& weights, std::uint64_t total_siz
         (json.back() == '{' ? "\n    " : ",\n    ") + json_string(name) + ": " + json_string(file);
   }
   return json + "\n  }\n}\n";
-}
-
-fs::path find_weights(const fs::path& folder) {
-  std::set<std::string> names;
-  for (const fs::directory_entry& entry : fs::directory_iterator(folder)) {
-    const std::string name = entry.path().filename().string();
-    if (!name.starts_with('.')) names.insert(name);
-  }
-  for (const std::string_view ending : {".safetensors.index.json", ".index.json", ".safetensors",
-                                        "model.bin", ".pt", ".pth", ".ckpt"}) {
-    std::vector<std::string> found;
-    std::ranges::copy_if(names, std::back_inserter(found),
-                         [&](const std::string& name) { return name.ends_with(ending); });
-    if (found.empty()) continue;
-    if (!ending.ends_with(".json") && found[0].find("-of-0") != std::string::npos) {
-      throw CheckpointError(text(folder.string(), " holds shards such as ", quoted_name(found[0]),
-                                 " but no index; download the .index.json file too"));
-    }
-    if (found.size() == 1) return folder / found[0];
-    throw CheckpointError(text(folder.string(), " holds several checkpoints, such as ",
-                               quoted_name(found[0]), " and ", quoted_name(found[1]),
-                               "; give the path of one"));
-  }
-  throw CheckpointError(text(folder.string(),
-                             " is a folder with no shard index, weights file or "
-                             "data.pkl; give the path of the checkpoint"));
-}
-
-void throw_shard_mismatch(const fs::path& index, const std::string& shard,
-                          const std::string& tensor, bool listed) {
-  throw CheckpointError(text(index.string(), listed ? " places tensor " : " does not place tensor ",
-                             quoted_name(tensor), " in ", quoted_name(shard),
-                             listed ? ", which lacks it" : ", which holds it",
-                             "; take the index and its shards from the same revision"));
 }
 
 }  // namespace tensorsmith::detail

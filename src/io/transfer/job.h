@@ -8,11 +8,9 @@
 #include <optional>
 #include <thread>
 
-namespace tensorsmith::detail {
+#include "tensorsmith/checkpoint.h"
 
-/// Told of bytes done and in all, on the calling thread, about 20 times a second and at the end.
-/// An exception from it stops the work.
-using Progress = std::function<void(std::uint64_t done, std::uint64_t total)>;
+namespace tensorsmith::detail {
 
 /// One load or save, shared among threads of its own: they block on files, so the compute pool
 /// would be the wrong place for them.

@@ -8,10 +8,10 @@
 #include "host/cast.h"
 #include "io/bytes/crc32.h"
 #include "io/bytes/inflater.h"
+#include "io/transfer/picker.h"
 #include "io/transfer/read_plan.h"
 #include "io/transfer/serializer.h"
 #include "io/transfer/staging.h"
-#include "tensorsmith/error.h"
 
 namespace tensorsmith::detail {
 namespace {
@@ -19,9 +19,6 @@ namespace {
 // Small enough that the checksum finds the bytes still in the cache.
 constexpr std::uint64_t kCachedSize = 128 * kKiB;
 constexpr std::uint64_t kBytesPerThread = 4 * kMiB;
-// One read of a source that is not concurrent, and the longest gap that it crosses.
-constexpr std::uint64_t kWindowSize = 32 * kMiB;
-constexpr std::uint64_t kWidestWindowGap = 64 * kKiB;
 
 void swap_bytes(Bytes bytes, std::size_t width) {
   if (width == 1) return;
@@ -37,7 +34,7 @@ std::uint64_t threads_for(std::uint64_t bytes) {
 void reserve_lanes(std::span<const ReadRange> ranges) {
   std::map<Runtime*, std::uint64_t> staged_bytes;
   for (const ReadRange& range : ranges) {
-    const Memory* memory = range.size > 0 ? memory_of(range) : nullptr;
+    const Memory* memory = range.size > 0 ? range.memory : nullptr;
     if (memory != nullptr && memory->host() == nullptr) {
       staged_bytes[&memory->runtime()] += range.size;
     }
@@ -47,45 +44,29 @@ void reserve_lanes(std::span<const ReadRange> ranges) {
   }
 }
 
-/// The CRC of each range, gathered from its pieces in any order.
-class Checksums {
- public:
-  explicit Checksums(std::span<const ReadRange> ranges) : ranges_(ranges), found_(ranges.size()) {}
-
-  void add(const ReadRange& range, std::uint32_t crc, std::uint64_t piece_end) {
-    if (range.crc) found_[&range - ranges_.data()] ^= shift_crc(crc, range.size - piece_end);
-  }
-
-  void verify() const {
-    for (std::size_t i = 0; i < ranges_.size(); ++i) {
-      const ReadRange& range = ranges_[i];
-      if (!range.crc || *range.crc == found_[i]) continue;
-      throw CheckpointError(text(range.source->name(), " is damaged: ", range.label, " has CRC-32 ",
-                                 std::hex, found_[i].load(), " where ", *range.crc,
-                                 " was saved; download or copy the file again"));
-    }
-  }
-
- private:
-  std::span<const ReadRange> ranges_;
-  std::vector<std::atomic<std::uint32_t>> found_;
-};
+void add_to_sum(const ReadRange& range, std::uint32_t crc, std::uint64_t piece_end) {
+  *range.sum ^= shift_crc(crc, range.extent->size - range.start - piece_end);
+}
 
 /// Carries out tasks on one thread.
 class Reader {
  public:
-  Reader(Job& job, Checksums& checksums) : job_(job), checksums_(checksums) {}
+  explicit Reader(Job& job) : job_(job) {}
 
   void run(const ReadTask& task, Source& source) {
     const ReadRange& range = *task.ranges.front();
+    const std::shared_ptr<const void> held = source.hold();
     if (task.ranges.size() > 1) {
       read_neighbours(task, source);
-    } else if (range.deflated_size) {
-      Inflater inflater(source, range);
+    } else if (range.picks) {
+      Picker picker(range, task.begin, task.end, window_);
+      read_piece(task, [&](std::uint64_t, Bytes out) { picker.read(out); });
+    } else if (range.extent->deflated_size) {
+      Inflater inflater(source, *range.extent);
       read_piece(task, [&](std::uint64_t, Bytes out) { inflater.read(out); });
       inflater.expect_end();
     } else {
-      read_piece(task, [&](std::uint64_t at, Bytes out) { source.read(range.offset + at, out); });
+      read_piece(task, [&](std::uint64_t at, Bytes out) { source.read(range.offset() + at, out); });
     }
   }
 
@@ -105,7 +86,7 @@ class Reader {
   template <typename Fetch>
   void read_piece(const ReadTask& task, const Fetch& fetch) {
     const ReadRange& range = *task.ranges.front();
-    Memory* memory = memory_of(range);
+    Memory* memory = range.memory;
     std::uint64_t chunk = Staging::kSize;
     if (range.cast && itemsize(range.cast->to) > itemsize(range.cast->from)) {
       chunk /= itemsize(range.cast->to) / itemsize(range.cast->from);
@@ -121,7 +102,7 @@ class Reader {
       for (std::uint64_t done = 0; done < size; done += kCachedSize) {
         const Bytes part = in.subspan(done, std::min(kCachedSize, size - done));
         fetch(at + done, part);
-        if (range.crc) crc = extend_crc(crc, part);
+        if (range.sum != nullptr) crc = extend_crc(crc, part);
       }
       swap_bytes(in, range.swap_width);
       if (range.cast) {
@@ -131,22 +112,22 @@ class Reader {
       if (memory != nullptr) deliver(*memory, offset, out);
       job_.advance(size);
     }
-    checksums_.add(range, crc, task.end);
+    if (range.sum != nullptr) add_to_sum(range, crc, task.end);
   }
 
   // One scattering read: even entries of `parts` take the gaps, odd ones the ranges.
   void read_neighbours(const ReadTask& task, Source& source) {
-    Memory& first = *memory_of(*task.ranges.front());
+    Memory& first = *task.ranges.front()->memory;
     const bool staged = first.host() == nullptr;
     const Bytes whole = (staged ? staging_.lane(first).next_slot() : staging_.scratch())
                             .first(task.file_end() - task.file_begin());
     std::vector<Bytes> parts;
     std::uint64_t position = 0;
     for (const ReadRange* range : task.ranges) {
-      const std::uint64_t start = range->offset - task.file_begin();
+      const std::uint64_t start = range->offset() - task.file_begin();
       parts.push_back(whole.subspan(position, start - position));
       parts.push_back(staged ? whole.subspan(start, range->size)
-                             : landing(*memory_of(*range), range->storage_offset, range->size));
+                             : landing(*range->memory, range->memory_offset, range->size));
       position = start + range->size;
     }
     source.scatter(task.file_begin(),
@@ -155,30 +136,29 @@ class Reader {
     for (std::size_t i = 0; i < task.ranges.size(); ++i) {
       const ReadRange& range = *task.ranges[i];
       const Bytes landed = parts[2 * i + 1];
-      if (range.crc) checksums_.add(range, extend_crc(0, landed), range.size);
+      if (range.sum != nullptr) add_to_sum(range, extend_crc(0, landed), range.size);
       swap_bytes(landed, range.swap_width);
-      deliver(*memory_of(range), range.storage_offset, landed);
+      deliver(*range.memory, range.memory_offset, landed);
       done += range.size;
     }
     job_.advance(done);
   }
 
   Job& job_;
-  Checksums& checksums_;
   Staging staging_;
+  std::vector<std::byte> window_;
 };
 
 class Load {
  public:
   Load(std::span<const ReadRange> ranges, const Progress& progress)
-      : plan_(ranges), job_(plan_.total_bytes(), progress), checksums_(ranges) {}
+      : plan_(ranges), job_(plan_.total_bytes(), progress) {}
 
   void run() {
     for (std::span<const ReadTask> rest = plan_.tasks(); !rest.empty();) {
-      const bool concurrent = rest.front().source().is_concurrent();
+      const bool concurrent = rest.front().source().style().is_concurrent;
       rest = rest.subspan(concurrent ? run_concurrent(rest) : run_window(rest));
     }
-    checksums_.verify();
     job_.finish();
   }
 
@@ -186,25 +166,26 @@ class Load {
   // These two take tasks from the front, and return how many.
   std::size_t run_concurrent(std::span<const ReadTask> tasks) {
     std::size_t count = 1;
-    while (count < tasks.size() && tasks[count].source().is_concurrent()) ++count;
+    while (count < tasks.size() && tasks[count].source().style().is_concurrent) ++count;
     run_tasks(tasks.first(count), threads_for(plan_.total_bytes()), nullptr);
     return count;
   }
 
   std::size_t run_window(std::span<const ReadTask> tasks) {
     Source& source = tasks.front().source();
+    const ReadStyle style = source.style();
     const std::uint64_t begin = tasks.front().file_begin();
     std::uint64_t end = begin;
     std::size_t count = 0;
     for (; count < tasks.size(); ++count) {
       const ReadTask& task = tasks[count];
-      if (&task.source() != &source || task.file_begin() < begin ||
-          task.file_begin() > end + kWidestWindowGap || task.file_end() - begin > kWindowSize) {
+      if (&task.source() != &source || task.ranges.front()->picks || task.file_begin() < begin ||
+          task.file_begin() > end + style.widest_gap || task.file_end() - begin > style.window) {
         break;
       }
       end = std::max(end, task.file_end());
     }
-    if (count == 0) {  // A deflated range larger than a window.
+    if (count == 0) {  // Picks, or a deflated range larger than a window.
       run_tasks(tasks.first(1), 1, nullptr);
       return 1;
     }
@@ -217,7 +198,7 @@ class Load {
 
   void run_tasks(std::span<const ReadTask> tasks, std::size_t threads, Source* window) {
     job_.run(tasks.size(), threads, [&] {
-      Reader reader(job_, checksums_);
+      Reader reader(job_);
       while (const std::optional<std::size_t> index = job_.next()) {
         reader.run(tasks[*index], window != nullptr ? *window : tasks[*index].source());
       }
@@ -227,7 +208,6 @@ class Load {
 
   ReadPlan plan_;
   Job job_;
-  Checksums checksums_;
   std::vector<std::byte> window_;
 };
 
@@ -237,7 +217,10 @@ void read_ranges(std::span<const ReadRange> ranges, const Progress& progress) {
   Load load(ranges, progress);
   std::vector<HostAccess> accesses;
   for (const ReadRange& range : ranges) {
-    if (range.storage && range.size > 0) accesses.push_back({memory_of(range), Mode::Replace});
+    if (range.memory == nullptr || range.size == 0) continue;
+    const bool is_whole =
+        range.destination(range.size) - range.memory_offset == range.memory->size();
+    accesses.push_back({range.memory, is_whole ? Mode::Replace : Mode::Write});
   }
   wait_for_host(accesses);
   reserve_lanes(ranges);

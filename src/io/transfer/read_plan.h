@@ -15,14 +15,15 @@ struct ReadTask {
   std::uint64_t begin = 0;
   std::uint64_t end = 0;
 
-  Source& source() const { return *ranges.front()->source; }
-  std::uint64_t file_begin() const { return ranges.front()->offset + begin; }
+  Source& source() const { return ranges.front()->source(); }
+  // These two are not for picks.
+  std::uint64_t file_begin() const { return ranges.front()->offset() + begin; }
   std::uint64_t file_end() const;
 };
 
 class ReadPlan {
  public:
-  /// Checks every range against its source and its storage.
+  /// Checks every range against its source and its memory.
   explicit ReadPlan(std::span<const ReadRange> ranges);
   ReadPlan(const ReadPlan&) = delete;
   ReadPlan& operator=(const ReadPlan&) = delete;
@@ -36,10 +37,5 @@ class ReadPlan {
   std::vector<ReadTask> tasks_;
   std::uint64_t total_bytes_ = 0;
 };
-
-/// Null if the range is only checked.
-inline Memory* memory_of(const ReadRange& range) {
-  return range.storage ? &range.storage->memory() : nullptr;
-}
 
 }  // namespace tensorsmith::detail

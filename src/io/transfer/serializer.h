@@ -1,6 +1,7 @@
 // The one path by which tensor bytes enter and leave files, for every format and device.
 #pragma once
 
+#include <atomic>
 #include <cstdint>
 #include <memory>
 #include <optional>
@@ -8,42 +9,47 @@
 #include <string>
 #include <vector>
 
+#include "io/bytes/extent.h"
 #include "io/bytes/sink.h"
-#include "io/bytes/source.h"
 #include "io/transfer/job.h"
 #include "tensorsmith/dtype.h"
+#include "tensorsmith/layout.h"
 #include "tensorsmith/storage.h"
 
 namespace tensorsmith::detail {
 
-/// A run of bytes in a source, and where they go.
+/// Bytes of an extent, and where they go.
 struct ReadRange {
   struct Cast {
     DType from;
     DType to;
   };
+  /// Elements that are not adjacent in the file. They land in row-major order.
+  struct Picks {
+    Layout layout;  ///< from the range's start, with strides that fall and are not 0
+    std::uint64_t width;
+  };
 
-  std::shared_ptr<Source> source;
-  std::uint64_t offset = 0;
-  std::uint64_t size = 0;  ///< after inflating, before casting
-  std::string label;       ///< names the range in errors
-  /// Without one, the bytes are only checked.
-  std::optional<Storage> storage = std::nullopt;
-  std::uint64_t storage_offset = 0;
-  std::optional<std::uint32_t> crc = std::nullopt;
-  std::optional<std::uint64_t> deflated_size = std::nullopt;
+  const Extent* extent = nullptr;  ///< whole, if it is deflated
+  std::uint64_t start = 0;         ///< in the extent
+  std::uint64_t size = 0;          ///< without the gaps between picks, and before casting
+  Memory* memory = nullptr;        ///< without one, the bytes are only summed
+  std::uint64_t memory_offset = 0;
+  /// Gathers the extent's CRC from ranges that tile it, in any order. Not with picks.
+  std::atomic<std::uint32_t>* sum = nullptr;
   std::uint32_t swap_width = 1;  ///< reverses each group of this many bytes
   std::optional<Cast> cast = std::nullopt;
+  std::optional<Picks> picks = std::nullopt;
 
-  std::uint64_t stored_size() const { return deflated_size.value_or(size); }
-  /// Where in the storage byte `position` of the range lands.
+  Source& source() const { return *extent->source; }
+  std::uint64_t offset() const { return extent->offset + start; }
+  /// Where in the memory byte `position` of the range lands.
   std::uint64_t destination(std::uint64_t position) const {
-    return storage_offset +
-           (cast ? position / itemsize(cast->from) * itemsize(cast->to) : position);
+    return memory_offset + (cast ? position / itemsize(cast->from) * itemsize(cast->to) : position);
   }
 };
 
-/// Returns with every range in place and verified, or throws. It waits for each GPU at most once.
+/// Returns with every range in place, or throws. It waits for each GPU at most once.
 void read_ranges(std::span<const ReadRange> ranges, const Progress& progress = {});
 
 /// Literal bytes, or a range of a storage.

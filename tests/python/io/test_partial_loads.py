@@ -160,17 +160,18 @@ def test_ctrl_c_stops_a_load_before_its_end(path):
     """The file is a terabyte of holes, so the load would not otherwise end in time."""
     output = run_python(
         """
-        import os, signal, sys, threading, tensorsmith as ts
+        import json, os, signal, sys, threading, tensorsmith as ts
+        entry = {"dtype": "U8", "shape": [2**20, 2**20], "data_offsets": [0, 2**40]}
+        header = json.dumps({"w": entry}).encode()
         with open(sys.argv[1], "wb") as file:
-            file.truncate(2**40)
-        source = ts._core.Source.of_path(sys.argv[1], True)
+            file.write(len(header).to_bytes(8, "little") + header)
+            file.truncate(file.tell() + 2**40)
         threading.Timer(0.2, os.kill, (os.getpid(), signal.SIGINT)).start()
         done = []
         try:
-            everything = source, 0, 2**40, "holes", None, 0, 1, None, 1, None
-            ts._core.read_ranges([everything], lambda *at: done.append(at[0]))
+            ts.open(sys.argv[1], progress=lambda *at: done.append(at[0])).get_slice("w")[:, ::2048]
         except KeyboardInterrupt:
-            print(max(done, default=0) < 2**38)
+            print(max(done, default=0) < 2**27)
         """,
         path,
     )

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import warnings
+from collections.abc import Callable
 from typing import Any
 
 import torch
@@ -10,18 +11,18 @@ import torch
 from ... import _core, _types
 from ..._interop.torch import bytes_to_torch, view_in_torch
 from ..._records import NestedTensor, QuantizedTensor, Record, SparseTensor
+from ..._tensor import Tensor
 from ..._types import LAYOUTS
-from ..faults import Budget, Damaged, blameless, shown
-from ..graph import StorageView, StoredTensor
-from ..reader import Reader
-from .base import Reading, can_require_grad
+from ..faults import Budget, Damaged, checked_by
+from .base import Framework, alone_in_storage, can_require_grad
+
+_JAGGED_PARTS = ("values", "offsets", "lengths", "_ragged_idx", "requires_grad")
 
 
-class Torch(Reading):
+class Torch(Framework):
     keeps_attributes = True
 
-    def __init__(self, reader: Reader) -> None:
-        super().__init__(reader)
+    def __init__(self) -> None:
         # Holds each storage too, so that no other takes its identity.
         self._bases: dict[int, tuple[_core.Storage, Any]] = {}
 
@@ -30,10 +31,10 @@ class Torch(Reading):
             self._bases[held.identity()] = held, bytes_to_torch(held)
         return self._bases[held.identity()][1]
 
-    def tensor(self, node: StoredTensor, subclass: Any) -> Any:
-        ours = self._reader.tensor(node)
-        with blameless():
-            tensor = view_in_torch(self._base(ours._storage()), ours)
+    def tensor(self, ours: Tensor, node: _core.StoredTensor, subclass: Any) -> Any:
+        tensor = view_in_torch(self._base(ours._storage()), ours)
+        if node.is_plain:
+            return tensor
         requires_grad = can_require_grad(node, ours)
         if isinstance(subclass, type) and issubclass(subclass, torch.Tensor):
             tensor = tensor.as_subclass(subclass).detach()
@@ -41,13 +42,12 @@ class Torch(Reading):
             return torch.nn.Parameter(tensor, requires_grad)
         return tensor.requires_grad_() if requires_grad else tensor
 
-    def storage(self, view: StorageView) -> Any:
-        held, dtype = self._reader.bare_storage(view)
-        base = self._base(held)
+    def storage(self, elements: Tensor) -> Any:
+        base = self._base(alone_in_storage(elements)._storage())
         untyped = (base.clone() if base.storage_offset() else base).untyped_storage()
         with warnings.catch_warnings():
             warnings.simplefilter("ignore")  # It is deprecated, but it is what torch.load gives.
-            return torch.TypedStorage(wrap_storage=untyped, dtype=self.constant(dtype))
+            return torch.TypedStorage(wrap_storage=untyped, dtype=self.constant(elements.dtype))
 
     def constant(self, constant: _types.Constant) -> Any:
         return getattr(torch, constant._name, constant)
@@ -62,27 +62,30 @@ class Torch(Reading):
             return device
 
     def record(self, record: Record, budget: Budget) -> Any:
+        if isinstance(record, SparseTensor):
+            _check_parts(budget, *record.indices, record.is_coalesced)
+            return _built(_sparse, record)
+        if isinstance(record, QuantizedTensor):
+            _check_parts(budget, record.scale, record.zero_point, record.axis)
+            return _built(_quantized, record)
+        assert isinstance(record, NestedTensor)
+        if record.layout == self.constant(LAYOUTS["jagged"]):
+            _check_parts(budget, *map(record.parts.get, _JAGGED_PARTS))
+            return _built(_jagged, record)
+        _check_parts(budget, *record.parts.values())
+        return _built(_nested, record)
+
+
+def _built(build: Callable[[Any], Any], record: Record) -> Any:
+    """PyTorch is the judge of the parts. A device that lacks memory or support is not the file."""
+    with checked_by(
+        "PyTorch", f"a {type(record).__name__}", RuntimeError, IndexError, AssertionError
+    ):
         try:
-            if isinstance(record, SparseTensor):
-                _check_parts(budget, *record.indices, record.is_coalesced)
-                return _sparse(record)
-            if isinstance(record, QuantizedTensor):
-                _check_parts(budget, record.scale, record.zero_point, record.axis)
-                return _quantized(record)
-            assert isinstance(record, NestedTensor)
-            if record.layout == self.constant(LAYOUTS["jagged"]):
-                parts = [record.parts.get(name) for name in ("values", "offsets", "lengths")]
-                dimension = record.parts.get("_ragged_idx", 1)
-                _check_parts(budget, *parts, dimension)
-                return torch.nested.nested_tensor_from_jagged(
-                    *parts, jagged_dim=dimension
-                ).requires_grad_(bool(record.parts.get("requires_grad")))
-            _check_parts(budget, *record.parts.values())
-            return torch._utils._rebuild_nested_tensor(*record.parts.values())
-        except RuntimeError as refusal:
-            raise Damaged(
-                f"PyTorch refuses a {type(record).__name__} in it ({shown(str(refusal))})"
-            ) from refusal
+            return build(record)
+        except (NotImplementedError, torch.cuda.OutOfMemoryError) as failure:
+            blameless = failure
+    raise blameless
 
 
 def _check_parts(budget: Budget, *parts: Any) -> None:
@@ -95,6 +98,20 @@ def _check_parts(budget: Budget, *parts: Any) -> None:
             budget.spend(len(numbers))
             if not all(type(number) in (bool, int, float) for number in numbers):
                 raise Damaged("a tensor has a part that is neither a tensor nor a number")
+
+
+def _jagged(record: Any) -> Any:
+    values, offsets, lengths, dimension, requires_grad = map(record.parts.get, _JAGGED_PARTS)
+    given = [part for part in (offsets, lengths) if part is not None]
+    if not all(isinstance(part, torch.Tensor) for part in (values, *given)):
+        raise Damaged("a nested tensor has something else where a tensor must be")
+    return torch.nested.nested_tensor_from_jagged(
+        values, offsets, lengths, jagged_dim=1 if dimension is None else dimension
+    ).requires_grad_(bool(requires_grad))
+
+
+def _nested(record: Any) -> Any:
+    return torch._utils._rebuild_nested_tensor(*record.parts.values())
 
 
 def _sparse(record: Any) -> Any:

@@ -7,15 +7,16 @@ import importlib
 from collections.abc import Callable, Iterable
 from typing import Any
 
+from ..._core import Node
 from ..._opaque import attributes_in
 from ..faults import Damaged, shown
-from ..graph import Call, Global
 
 
 class Allowed(dict[str, Any]):
     """By dotted name. One that was given as a name is imported when a file uses it."""
 
     def __init__(self, given: Iterable[Any]) -> None:
+        self._built: set[type] = set()
         for entry in [given] if isinstance(given, (str, type)) else given:
             if isinstance(entry, str):
                 self[entry] = None
@@ -28,29 +29,44 @@ class Allowed(dict[str, Any]):
                     f"allow takes classes, functions, names and (class, name) pairs, not {entry!r}"
                 )
 
-    def resolve(self, named: Global) -> Any:
-        if self[named.path] is None:
-            module = importlib.import_module(named.module)
-            self[named.path] = functools.reduce(getattr, named.name.split("."), module)
-        return self[named.path]
+    def resolve(self, module: str, name: str) -> Any:
+        path = f"{module}.{name}"
+        if self[path] is None:
+            self[path] = functools.reduce(getattr, name.split("."), importlib.import_module(module))
+        return self[path]
+
+    def has_built(self, kind: type) -> bool:
+        return kind in self._built
+
+    def build(
+        self,
+        node: Node,
+        path: str,
+        realize: Callable[[Any], Any],
+        remember: Callable[[Any, Any], Any],
+    ) -> Any:
+        """Does what pickle would. Whatever the allowed code raises passes as itself."""
+        callee, args = realize(node.callee), realize(node.args)
+        kwargs = {} if node.kwargs is None else realize(node.kwargs)
+        if type(kwargs) is not dict:
+            raise Damaged("its pickle makes a call whose keywords are not a dict")
+        made = callee.__new__(callee, *args, **kwargs) if node.is_new else callee(*args)
+        self._built.add(type(made))
+        return _complete(remember(node, made), node, path, args, realize)
 
 
-def build_allowed(
-    node: Call, realize: Callable[[Any], Any], remember: Callable[[Any, Any], Any]
-) -> Any:
-    """Does what pickle would."""
-    callee, args, kwargs = realize(node.callee), realize(node.args), realize(node.kwargs) or {}
-    made = remember(node, callee.__new__(callee, *args, **kwargs) if node.is_new else callee(*args))
+def _complete(made: Any, node: Node, path: str, args: Any, realize: Callable[[Any], Any]) -> Any:
     is_ours = any(made is arg for arg in args) or type(made).__module__.startswith(
         "tensorsmith._types"
     )
     if (isinstance(made, type) or is_ours) and (
         node.state is not None or node.items or node.elements
     ):
-        raise Damaged(f"its pickle tries to alter what {shown(node.callee.path)} returns")
+        raise Damaged(f"its pickle tries to alter what {shown(path)} returns")
     for element in node.elements:
         made.append(realize(element))
-    for key, value in zip(node.items[::2], node.items[1::2], strict=True):
+    items = node.items
+    for key, value in zip(items[::2], items[1::2], strict=True):
         made[realize(key)] = realize(value)
     if node.state is None:
         return made

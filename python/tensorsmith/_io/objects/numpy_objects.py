@@ -10,10 +10,8 @@ from typing import Any
 
 import numpy as np
 
-from ..._types import as_dtype
-from ..faults import Budget, Damaged
-from ..graph import Archive, Extent, StorageView, StoredBytes, StoredTensor, whole_number
-from ..sources import of_bytes
+from ..._opaque import Opaque
+from ..faults import Budget, Damaged, checked_by
 from .python_objects import NotPlain, as_bytes, expect
 
 _CODE = re.compile(r"[biufcSUVOMm]\d{0,9}")
@@ -21,41 +19,71 @@ _TIME_UNIT = re.compile(r"\[[1-9]\d{0,8}[A-Za-z]{1,2}\]")
 _MOST_DIMENSIONS = 64
 
 
+def _whole_number(value: Any) -> int:
+    """Checked here, as NumPy's error would print a wrong value, however large it is."""
+    if type(value) is not int or not 0 <= value < 2**63:
+        raise Damaged("it has something else where a count must be")
+    return value
+
+
+def _bytes(content: Any) -> bytes:
+    with checked_by("Python", "an array's bytes"):
+        return as_bytes(content)
+
+
+def _make_dtype(description: Any) -> Any:
+    with checked_by("NumPy", "a dtype"):
+        return np.dtype(description)
+
+
 def _dtype(code: Any, state: Any, budget: Budget) -> Any:
     if type(code) is not str or not _CODE.fullmatch(code) or type(state) is not tuple:
         raise NotPlain
-    order, subarray, names, fields = state[1:5]
+    if len(state) < 6 or type(state[1]) is not str:
+        raise Damaged("a NumPy dtype has a state of an unknown form")
+    order, subarray, names, fields, size = state[1:6]
     if code[0] in "Mm":
-        code += _time_unit(*state[8][1][:2])
-    dtype = np.dtype("O" if code[0] == "O" else code)
+        code += _time_unit(state[8:])
+    dtype = _make_dtype("O" if code[0] == "O" else code)
     if subarray is not None:
+        if type(subarray) is not tuple or len(subarray) != 2:
+            raise Damaged("a NumPy dtype has a subarray of an unknown form")
         base, shape = subarray
-        dtype = np.dtype((_checked(base), shape if type(shape) is int else _integers(shape)))
+        dtype = _make_dtype((_checked(base), _counts([shape] if type(shape) is int else shape)))
     elif names is not None:
-        budget.spend(len(names))
-        dtype = _structure(expect(names, str), fields, whole_number(state[5]))
+        dtype = _structure(names, fields, _whole_number(size), budget)
     if dtype.hasobject and code[0] != "O":
         raise NotPlain
     _count_values(dtype, budget)
     return dtype.newbyteorder(order) if order == ">" else dtype
 
 
-def _time_unit(name: Any, count: Any) -> str:
-    if as_bytes(name) == b"generic":
-        return ""
-    unit = f"[{count:d}{as_bytes(name).decode()}]"
-    if not _TIME_UNIT.fullmatch(unit):
-        raise Damaged("a NumPy date has an unknown unit")
-    return unit
+def _time_unit(metadata: tuple[Any, ...]) -> str:
+    match metadata:
+        case ((_, (str() | bytes() as name, int(count), *_)),) if (
+            len(name) < 9 and 0 < count < 2**31
+        ):
+            spelled = _bytes(name).decode("latin-1")
+            if spelled == "generic":
+                return ""
+            if _TIME_UNIT.fullmatch(unit := f"[{count:d}{spelled}]"):
+                return unit
+    raise Damaged("a NumPy date has an unknown unit")
 
 
-def _structure(names: tuple[str, ...], fields: Any, size: int) -> Any:
+def _structure(names: Any, fields: Any, size: int, budget: Budget) -> Any:
+    if type(names) is not tuple or type(fields) is not dict:
+        raise Damaged("a NumPy dtype has fields of an unknown form")
+    budget.spend(len(names))
+    described = [fields.get(name) for name in expect(names, str)]
+    if not all(type(field) is tuple and len(field) >= 2 for field in described):
+        raise Damaged("a NumPy dtype has fields of an unknown form")
     formats = [_checked(fields[name][0]) for name in names]
-    offsets = [whole_number(fields[name][1]) for name in names]
+    offsets = [_whole_number(fields[name][1]) for name in names]
     # NumPy's own check overflows, and it then reads outside the array.
     if any(at + field.itemsize > size for at, field in zip(offsets, formats, strict=True)):
         raise Damaged("a NumPy dtype has a field outside its items")
-    return np.dtype({"names": names, "formats": formats, "offsets": offsets, "itemsize": size})
+    return _make_dtype({"names": names, "formats": formats, "offsets": offsets, "itemsize": size})
 
 
 def _count_values(dtype: Any, budget: Budget) -> int:
@@ -66,10 +94,10 @@ def _count_values(dtype: Any, budget: Budget) -> int:
     return sum(_count_values(dtype[name], budget) for name in dtype.names or ()) or 1
 
 
-def _integers(values: Any) -> tuple[int, ...]:
-    if len(values) > _MOST_DIMENSIONS:
+def _counts(values: Any) -> tuple[int, ...]:
+    if type(values) not in (list, tuple) or len(values) > _MOST_DIMENSIONS:
         raise NotPlain
-    return expect(tuple(values), int)
+    return tuple(map(_whole_number, expect(tuple(values), int)))
 
 
 def _checked(dtype: Any) -> Any:
@@ -78,8 +106,11 @@ def _checked(dtype: Any) -> Any:
     return dtype
 
 
-def _array(content: Any, dtype: Any, shape: Any, order: str, budget: Budget) -> Any:
-    count = math.prod(map(whole_number, _integers(shape)))
+def _array(content: Any, dtype: Any, shape: Any, is_fortran: bool, budget: Budget) -> Any:
+    shape = _counts(shape)
+    count = math.prod(shape)
+    if type(content) not in (str, bytes, bytearray, list):
+        raise NotPlain
     budget.spend(len(content))
     if _checked(dtype).hasobject:
         if len(content) != count:
@@ -87,13 +118,15 @@ def _array(content: Any, dtype: Any, shape: Any, order: str, budget: Budget) -> 
         array = np.empty(count, dtype)
         for i, element in enumerate(content):
             array[i] = element
-        return array.reshape(shape)
-    data = bytearray(as_bytes(content))
+        with checked_by("NumPy", "an array"):
+            return array.reshape(shape)
+    data = _bytes(content)
     if len(data) != count * dtype.itemsize:
         raise Damaged("a NumPy array's data does not match its shape")
     budget.spend(max(0, count * _count_values(dtype, budget) - len(data)))
-    array = np.ndarray(shape, dtype, data, order="F" if order == "F" else "C").copy(order="K")
-    _check_text(array, budget)
+    with checked_by("NumPy", "an array"):
+        array = np.ndarray(shape, dtype, data, order="F" if is_fortran else "C").copy(order="K")
+        _check_text(array, budget)
     return array
 
 
@@ -110,29 +143,23 @@ def _check_text(array: Any, budget: Budget) -> None:
 
 
 def build(name: str, args: tuple[Any, ...], state: Any, budget: Budget) -> Any:
-    if name == "dtype":
-        return _dtype(args[0], state, budget)
-    if name == "scalar":
-        return _array(args[1], args[0], (), "C", budget)[()]
-    if name == "_frombuffer":
-        array = _array(args[0], args[1], args[2], args[3], budget)
-        return array if len(args) < 5 or args[4] is None else array.transpose(_integers(args[4]))
-    if args[0].name != "numpy.ndarray":
-        raise NotPlain
-    shape, dtype, is_fortran, content = state[-4:]
-    return _array(content, dtype, shape, "F" if is_fortran else "C", budget)
-
-
-def array_as_stored(archive: Archive, node: Any) -> StoredTensor:
-    """The data of a tensor that was saved as an array, from a device with no storages."""
-    shape, dtype_node, is_fortran, content = node.state[-4:]
-    dtype = _dtype(dtype_node.args[0], dtype_node.state[:5], archive.budget)
-    array = _array(content, dtype, shape, "F" if is_fortran else "C", archive.budget)
-    array = array.astype(dtype.newbyteorder("="), order="C")
-    element = as_dtype(array.dtype)
-    stored = StoredBytes(
-        Extent(of_bytes(array.tobytes(), archive.name), 0, array.nbytes, "an array"), element, "cpu"
-    )
-    archive.storages.append(stored)
-    strides = [stride // array.itemsize for stride in array.strides]
-    return StoredTensor(StorageView(stored, element, 0, array.nbytes), element, 0, shape, strides)
+    match name, args, state:
+        case "dtype", (code, *_), _:
+            return _dtype(code, state, budget)
+        case "scalar", (dtype, content), _:
+            return _array(content, dtype, (), False, budget)[()]
+        case "_frombuffer", (content, dtype, shape, str(order), *axes), _:
+            array = _array(content, dtype, shape, order == "F", budget)
+            if not axes or axes[0] is None:
+                return array
+            with checked_by("NumPy", "an array"):
+                return array.transpose(_counts(axes[0]))
+        case "_reconstruct", (Opaque(name="numpy.ndarray"), *_), (
+            *_,
+            shape,
+            dtype,
+            int(flag),
+            content,
+        ):
+            return _array(content, dtype, shape, bool(flag), budget)
+    raise NotPlain

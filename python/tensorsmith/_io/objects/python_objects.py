@@ -8,6 +8,8 @@ import os
 from collections.abc import Callable
 from typing import Any
 
+from ..._core import Node
+
 # Harmless to hold as values, as in a defaultdict. A pickle can call only what is listed below.
 TYPES: dict[str, type] = {
     f"{kind.__module__}.{kind.__name__}": kind
@@ -38,6 +40,16 @@ def expect(args: tuple[Any, ...], *kinds: type) -> tuple[Any, ...]:
     if not all(type(arg) in kinds for arg in args):
         raise NotPlain
     return args
+
+
+def named_by(node: Node) -> tuple[str, str]:
+    """The module and name of a class or function, as Python 3 has them."""
+    module, name = node.module, node.name
+    if not node.is_python2 or module.startswith("torch"):
+        return module, name
+    from _compat_pickle import IMPORT_MAPPING, NAME_MAPPING
+
+    return NAME_MAPPING.get((module, name), (IMPORT_MAPPING.get(module, module), name))
 
 
 def _standard(module: str, name: str, *kinds: type) -> Callable[..., Any]:

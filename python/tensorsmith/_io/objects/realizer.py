@@ -1,24 +1,26 @@
-"""Turns a graph of nodes into the objects that a load returns."""
+"""Turns a catalog's inert nodes into the objects that a load returns."""
 
 from __future__ import annotations
 
-import collections
-import itertools
-from collections.abc import Callable, Iterable
+import sys
+from collections.abc import Callable
 from typing import Any
 
 from ... import _types
+from ..._core import Catalog, CheckpointError, Node, StoredTensor
 from ..._limits import limits
 from ..._opaque import Opaque, attributes_in
+from ..._records import NestedTensor, QuantizedTensor, SparseTensor
+from ..._tensor import Tensor
 from ..._types import CONSTANTS
-from ..faults import Budget, Damaged, OverLimit
+from ..faults import Budget, Damaged, OverLimit, about_file, checked_by, printable
 from ..frameworks.base import Framework
-from ..graph import Call, Composite, Global, Members, Pairs, StorageView, StoredTensor
-from .allowed import Allowed, build_allowed
-from .python_objects import CONTAINERS, TYPES, VALUES, NotPlain, expect
+from .allowed import Allowed
+from .hashing import Hasher
+from .python_objects import CONTAINERS, TYPES, VALUES, NotPlain, expect, named_by
 
-_ATOMS = frozenset({type(None), bool, int, float, str, bytes, bytearray})
 _SETS = {"builtins.set": set, "builtins.frozenset": frozenset}
+_RECORDS = {"quantized": QuantizedTensor, "sparse": SparseTensor, "nested": NestedTensor}
 _NUMPY = {"numpy.dtype": "dtype"} | {
     f"numpy.{core}.{module}.{name}": name
     for core in ("core", "_core")
@@ -28,208 +30,221 @@ _NUMPY = {"numpy.dtype": "dtype"} | {
         ("numeric", "_frombuffer"),
     )
 }
-_PLAIN_KEYS = frozenset({str, bytes, float, bool, type(None)})
+# More than any kind of node takes for one level.
+_FRAMES_PER_LEVEL = 8
 
 
 class Realizer:
-    def __init__(self, framework: Framework, allowed: Allowed, budget: Budget) -> None:
+    """`tensors` holds what was read, by node identity. Without it, nodes stand for tensors."""
+
+    def __init__(
+        self,
+        catalog: Catalog,
+        framework: Framework,
+        allowed: Allowed,
+        tensors: dict[int, Tensor] | None = None,
+    ) -> None:
+        self._file = printable(catalog.name)
         self._framework = framework
         self._allowed = allowed
-        self._budget = budget
+        self._tensors = tensors
+        self._budget = Budget(catalog.budget)
+        self._hasher = Hasher(self._budget, allowed)
         self._made: dict[int, Any] = {}
         self._depth = 0
         self.foreign_names: set[str] = set()
 
+    def run(self, root: Any) -> Any:
+        try:
+            with about_file(self._file):
+                return self.realize(root)
+        except RecursionError:
+            if self._depth * _FRAMES_PER_LEVEL < sys.getrecursionlimit():
+                raise
+            raise CheckpointError(
+                f"{self._file} nests too deeply; if you trust it, raise sys.setrecursionlimit"
+            ) from None
+
     def realize(self, node: Any) -> Any:
-        kind = type(node)
-        if kind in _ATOMS:
+        build: Callable[[Realizer, Any], Any]
+        if type(node) is StoredTensor:
+            build = Realizer._tensor
+        elif type(node) is Node:
+            build = _BUILDERS[node.kind]
+        else:
             return node
-        if id(node) in self._made:
-            return self._made[id(node)]
-        if kind not in _BUILDERS:
-            return self._framework.constant(node)
+        identity = node.identity
+        if identity in self._made:
+            return self._made[identity]
         self._depth += 1
         if self._depth > limits.max_depth:
             raise OverLimit("nests too deeply", "max_depth")
-        made = _BUILDERS[kind](self, node)
+        made = build(self, node)
         self._depth -= 1
         # In a cycle, an inner visit has made it already.
-        return self._made.setdefault(id(node), made)
+        return self._made.setdefault(identity, made)
 
-    def _remember(self, node: Any, made: Any) -> Any:
-        self._made[id(node)] = made
+    def _remember(self, node: Node | StoredTensor, made: Any) -> Any:
+        self._made[node.identity] = made
         return made
 
-    def _list(self, node: list[Any]) -> Any:
+    def _list(self, node: Node) -> Any:
+        if node.is_flat:
+            return node.items
         made = self._remember(node, [])
-        made += map(self.realize, node)
+        made += map(self.realize, node.items)
         return made
 
-    def _keys(self, keys: Iterable[Any]) -> list[Any]:
-        """Charges for hashing, which recurses without a limit and can be made to collide."""
-        listed = list(keys)
-        self._budget.spend(len(listed))
-        unusual = [key for key in listed if type(key) not in _PLAIN_KEYS]
-        for key in unusual:
-            level = [key]
-            for _ in range(limits.max_depth):
-                self._budget.spend(
-                    sum(1 + part.bit_length() // 64 if type(part) is int else 1 for part in level)
-                )
-                self._budget.spend(
-                    sum(len(part) for part in level if isinstance(part, (tuple, frozenset)))
-                )
-                level = [inner for part in level for inner in _hashed_parts(part)]
-                if not level:
-                    break
-            else:
-                raise OverLimit("has a key that nests too deeply", "max_depth")
-        if len(unusual) > 8:
-            self._budget.spend(
-                sum(n * n for n in collections.Counter(map(hash, unusual)).values()) // 8
-            )
-        return listed
+    def _tuple(self, node: Node) -> Any:
+        items = node.items
+        self._budget.spend(len(items))  # A cycle can bring us here again before it is made.
+        return tuple(items if node.is_flat else map(self.realize, items))
 
-    def _fill(self, mapping: Any, items: list[Any]) -> Any:
-        made = list(map(self.realize, items))
-        for key, value in zip(self._keys(made[::2]), made[1::2], strict=True):
-            mapping[key] = value
-        return mapping
+    def _dict(self, node: Node) -> Any:
+        return self._hasher.fill(self._remember(node, {}), list(map(self.realize, node.items)))
+
+    def _set(self, node: Node) -> Any:
+        kind = set if node.kind == "set" else frozenset
+        return self._hasher.collect(kind, list(map(self.realize, node.items)))
 
     def _set_attributes(self, target: Any, state: Any) -> None:
-        attributes = attributes_in(self.realize(state))
+        attributes = attributes_in(state)
         self._budget.spend(len(attributes))
-        vars(target).update(attributes)
+        if not hasattr(target, "__dict__"):
+            raise Damaged(f"its pickle gives attributes to a {type(target).__name__}")
+        self._hasher.fill(vars(target), [part for pair in attributes.items() for part in pair])
 
-    def _global(self, node: Global) -> Any:
-        if node.path in self._allowed:
-            return self._allowed.resolve(node)
-        if node.path in TYPES:
-            return TYPES[node.path]
-        if node.module == "torch" and node.name in CONSTANTS:
-            return self._framework.constant(CONSTANTS[node.name])
-        if node.path != "numpy.ndarray":
-            self.foreign_names.add(node.path)
-        return Opaque(node.module, node.name)
+    def _global(self, node: Node) -> Any:
+        module, name = named_by(node)
+        path = f"{module}.{name}"
+        if path in self._allowed:
+            return self._allowed.resolve(module, name)
+        if path in TYPES:
+            return TYPES[path]
+        if module == "torch" and name in CONSTANTS:
+            return self._framework.constant(CONSTANTS[name])
+        if path != "numpy.ndarray":
+            self.foreign_names.add(path)
+        return Opaque(module, name)
 
-    def _tensor(self, node: StoredTensor) -> Any:
-        subclass = None if node.subclass is None else self.realize(node.subclass)
-        made = self._remember(node, self._framework.tensor(node, subclass))
-        if node.state is not None and self._framework.keeps_attributes:
-            self._set_attributes(made, node.state)
+    def _tensor(self, node: Any) -> Any:
+        is_plain = node.is_plain
+        subclass = None if is_plain else self.realize(node.subclass)
+        if self._tensors is None:
+            return node
+        made = self._framework.tensor(self._tensors[node.identity], node, subclass)
+        if not is_plain and node.state is not None and self._framework.keeps_attributes:
+            self._set_attributes(self._remember(node, made), self.realize(node.state))
         return made
 
-    def _composite(self, node: Composite) -> Any:
-        parts = {name: self.realize(part) for name, part in node.parts.items()}
-        return self._framework.record(node.kind(**parts), self._budget)
+    def _storage(self, node: Node) -> Any:
+        if self._tensors is None:
+            return node
+        elements = self._tensors[node.contents.identity]
+        if elements.nbytes != elements._storage().nbytes():  # It will be copied.
+            self._budget.spend(elements.nbytes // 1024)
+        return self._framework.storage(elements)
 
-    def _call(self, node: Call) -> Any:
-        path = node.callee.path if type(node.callee) is Global else ""
+    def _record(self, node: Node) -> Any:
+        items = list(map(self.realize, node.contents.items))
+        record = _RECORDS[node.kind](**dict(zip(items[::2], items[1::2], strict=True)))
+        return self._framework.record(record, self._budget)
+
+    def _object(self, node: Node) -> Any:
+        callee = node.callee
+        is_named = type(callee) is Node and callee.kind == "global"
+        path = ".".join(named_by(callee)) if is_named else ""
         if path in self._allowed:
-            return build_allowed(node, self.realize, self._remember)
+            return self._allowed.build(node, path, self.realize, self._remember)
         try:
             return self._container(path, node) if path in CONTAINERS else self._value(path, node)
         except NotPlain:
-            return self._opaque(node)
+            pass
+        return self._opaque(node, is_named)
 
-    def _arguments(self, node: Call) -> tuple[Any, ...]:
-        args: tuple[Any, ...] = self.realize(node.args)
-        self._budget.spend(len(args))
+    def _charged(self, args: tuple[Any, ...]) -> tuple[Any, ...]:
+        sized = (str, bytes, bytearray, list, tuple, dict)
+        self._budget.spend(len(args) + sum(len(arg) for arg in args if isinstance(arg, sized)))
         return args
 
-    def _sized_arguments(self, node: Call) -> tuple[Any, ...]:
-        args = self._arguments(node)
-        self._budget.spend(
-            sum(
-                len(arg)
-                for arg in args
-                if isinstance(arg, (str, bytes, bytearray, list, tuple, dict))
-            )
-        )
-        return args
-
-    def _value(self, path: str, node: Call) -> Any:
-        if node.items or node.elements or node.kwargs:
+    def _value(self, path: str, node: Node) -> Any:
+        is_known = path in _NUMPY or path in VALUES or path in _SETS
+        if not (is_known or path in ("torch.Size", "torch.device")):
+            raise NotPlain
+        if node.items or node.elements or node.kwargs is not None:
             raise NotPlain
         if path in _NUMPY:
             from . import numpy_objects
 
             return numpy_objects.build(
-                _NUMPY[path], self._arguments(node), self.realize(node.state), self._budget
+                _NUMPY[path], self.realize(node.args), self.realize(node.state), self._budget
             )
         if node.state is not None:
             raise NotPlain
-        if path in VALUES:
-            return VALUES[path](*self._sized_arguments(node))
-        if path in _SETS:
-            return _SETS[path](
-                self._keys(itertools.chain(*expect(self._arguments(node), list, tuple)))
-            )
-        if path == "torch.Size":
-            return self._framework.size(
-                expect(tuple(*expect(self._sized_arguments(node), list, tuple)), int)
-            )
-        if path == "torch.device":
-            return self._framework.device(
-                _types.device(*expect(self._sized_arguments(node), str, int))
-            )
-        raise NotPlain
+        args = self._charged(self.realize(node.args))
+        if path in _SETS or path == "torch.Size":
+            parts = [part for given in expect(args, list, tuple) for part in given]
+            if path in _SETS:
+                return self._hasher.collect(_SETS[path], parts)
+            return self._framework.size(expect(tuple(parts), int))
+        with checked_by("Python", f"a {path}"):
+            if path in VALUES:
+                return VALUES[path](*args)
+            device = _types.device(*expect(args, str, int))
+        return self._framework.device(device)
 
-    def _container(self, path: str, node: Call) -> Any:
-        args = self._sized_arguments(node)
-        made = self._remember(node, CONTAINERS[path](*args))
+    def _container(self, path: str, node: Node) -> Any:
+        args = self._charged(self.realize(node.args))
+        items: list[Any] = []
         if args and path in ("collections.OrderedDict", "collections.Counter"):
-            (content,) = expect(args, dict, list, tuple)
-            pairs = (
-                list(content.items())
-                if type(content) is dict
-                else expect(tuple(content), list, tuple)
-            )
-            self._keys(key for key, _ in pairs)
-            for key, value in pairs:
-                made[key] = value
-        if node.items:
-            self._fill(made, node.items)
-        if node.elements:
-            made.extend(self.realize(node.elements))
+            content = expect(args, dict, list, tuple)[0]
+            for pair in content.items() if type(content) is dict else content:
+                if type(pair) not in (list, tuple) or len(pair) != 2:
+                    raise NotPlain
+                items += pair
+        with checked_by("Python", f"a {path}"):
+            made = self._remember(node, CONTAINERS[path](*args))
+        items += map(self.realize, node.items)
+        elements = list(map(self.realize, node.elements))
+        if (items and not isinstance(made, dict)) or (elements and not hasattr(made, "extend")):
+            raise Damaged(f"its pickle fills a {path} as another kind of container")
+        if elements:
+            made.extend(elements)
+        self._hasher.fill(made, items)
         if node.state is not None:
-            self._set_attributes(made, node.state)
+            self._set_attributes(made, self.realize(node.state))
         return made
 
-    def _opaque(self, node: Call) -> Opaque:
+    def _opaque(self, node: Node, is_named: bool) -> Opaque:
         made: Opaque = self._remember(node, Opaque("", ""))
         made._callee = self.realize(node.callee)
-        if type(node.callee) is Global:
-            made._path = node.callee.module, node.callee.name
+        if is_named:
+            made._path = named_by(node.callee)
         elif isinstance(made._callee, Opaque):
             made._path = made._callee._path
         elif not callable(made._callee):
             raise Damaged("its pickle calls something that is not a class or a function")
         made._is_new = node.is_new
-        made.args = self._arguments(node)
+        made.args = self.realize(node.args)
+        self._budget.spend(len(made.args))
         if node.kwargs is not None:
-            (made.kwargs,) = expect((self.realize(node.kwargs),), dict)
+            made.kwargs = self.realize(node.kwargs)
+            if type(made.kwargs) is not dict:
+                raise Damaged("its pickle makes a call whose keywords are not a dict")
         made.state = self.realize(node.state)
-        made.elements = self.realize(node.elements)
-        self._fill(made._items, node.items)
+        made.elements = list(map(self.realize, node.elements))
+        self._hasher.fill(made._items, list(map(self.realize, node.items)))
         return made
 
 
-_BUILDERS: dict[type, Callable[[Realizer, Any], Any]] = {
-    list: Realizer._list,
-    tuple: lambda self, node: tuple(map(self.realize, node)),
-    Pairs: lambda self, node: self._fill(self._remember(node, {}), node.items),
-    Members: lambda self, node: node.kind(self._keys(map(self.realize, node.elements))),
-    Global: Realizer._global,
-    Call: Realizer._call,
-    StoredTensor: Realizer._tensor,
-    StorageView: lambda self, node: self._framework.storage(node),
-    Composite: Realizer._composite,
-    _types.Size: lambda self, node: self._framework.size(expect(node, int)),
+_BUILDERS: dict[str, Callable[[Realizer, Any], Any]] = {
+    "list": Realizer._list,
+    "tuple": Realizer._tuple,
+    "dict": Realizer._dict,
+    "set": Realizer._set,
+    "frozenset": Realizer._set,
+    "global": Realizer._global,
+    "object": Realizer._object,
+    "storage": Realizer._storage,
+    **dict.fromkeys(_RECORDS, Realizer._record),
 }
-
-
-def _hashed_parts(key: Any) -> Iterable[Any]:
-    if isinstance(key, slice):
-        return key.start, key.stop, key.step
-    return key if isinstance(key, (tuple, frozenset)) else ()

@@ -24,14 +24,6 @@ STORAGE_CLASSES = {
         "quint2x4": "QUInt2x4",
     }.items()
 }
-STORAGE_DTYPES = {
-    f"{module}.{name}": dtype
-    for dtype, name in STORAGE_CLASSES.items()
-    for module in ("torch", "torch.cuda")
-} | dict.fromkeys(
-    ("torch.storage.UntypedStorage", "torch.storage._UntypedStorage", "torch.UntypedStorage"),
-    DTYPES["uint8"],
-)
 
 # The integers behind each quantized dtype, and how many values one of them packs.
 QUANTIZED = {

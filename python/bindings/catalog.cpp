@@ -1,0 +1,257 @@
+// Opening a checkpoint, and requests for its tensors.
+#include "nodes.h"
+
+#include "io/catalog/names.h"
+#include "io/formats/formats.h"
+#include "io/formats/torch/records.h"
+#include "io/transfer/requests.h"
+
+namespace tensorsmith::python {
+namespace {
+
+using namespace detail;
+
+struct NamedRequest {
+  std::string name;
+  TensorHandle handle;
+  std::vector<Index> region;
+  std::optional<Tensor> into;
+  std::optional<DType> dtype;
+};
+
+/// How the tensors of one read are placed and reported. Its functions may be None.
+struct Reading {
+  py::object device_for;
+  py::object place;
+  std::optional<DType> dtype;
+  bool mmap;
+  py::object progress;
+  py::object warn_unverified;
+  py::object note_failure;
+
+  ReadOptions options(bool verify, Sharing sharing) const {
+    ReadOptions made{verify, mmap, sharing, reporting_to(progress)};
+    made.warn_unverified = telling(warn_unverified);
+    made.note_failure = telling(note_failure);
+    if (place.is_none()) return made;
+    made.place = [this](const Storage& filled, std::string_view location) {
+      const WithGil gil;
+      return place(filled, text_to_python(location)).cast<Storage>();
+    };
+    return made;
+  }
+
+  static std::function<void(const std::string&)> telling(py::handle listener) {
+    if (listener.is_none()) return {};
+    return [listener](const std::string& message) {
+      const WithGil gil;
+      listener(message_to_python(message));
+    };
+  }
+};
+
+/// Asks Python where each saved location goes, once.
+class Destinations {
+ public:
+  explicit Destinations(const Reading& reading) : reading_(reading) {}
+
+  TensorRequest in_new_memory(const StoredTensor& tensor) {
+    Device device = DeviceType::Meta;
+    if (tensor.stored() != nullptr) {
+      const auto [known, is_new] = devices_.try_emplace(tensor.location());
+      if (is_new)
+        known->second = reading_.device_for(text_to_python(tensor.location())).cast<Device>();
+      device = known->second;
+    }
+    return {&tensor, {}, device, {}, dtype_in_load(tensor, reading_.dtype)};
+  }
+
+ private:
+  const Reading& reading_;
+  std::map<std::string_view, Device> devices_;
+};
+
+class OpenCatalog {
+ public:
+  template <typename Where>
+  static OpenCatalog open(const Where& where, bool verify, py::handle limits) {
+    const OpenOptions options{verify, limits_from(limits)};
+    const WithoutGil released;
+    return OpenCatalog(open_catalog(where, options));
+  }
+
+  const Catalog& catalog() const { return *share()->catalog; }
+  std::shared_ptr<GraphView> view() const {
+    return std::make_shared<GraphView>(GraphView{catalog().graph});
+  }
+  void close() { state_.reset(); }
+
+  py::dict entries() const {
+    const Catalog& all = catalog();
+    const std::shared_ptr<GraphView> nodes = view();
+    py::dict named;
+    for (const Entry& entry :
+         about_file(all.name, [&] { return name_tensors(all.root, all.budget); })) {
+      named[text_to_python(entry.name)] = TensorHandle{nodes, entry.tensor, entry.is_state};
+    }
+    return named;
+  }
+
+  py::dict plain_values() const {
+    const Catalog& all = catalog();
+    const std::shared_ptr<GraphView> nodes = view();
+    py::dict named;
+    for (const auto& [name, node] :
+         about_file(all.name, [&] { return name_values(all.root, all.budget); })) {
+      named[text_to_python(name)] = to_python(node, nodes);
+    }
+    return named;
+  }
+
+  std::vector<Variable> read(const std::vector<const NamedRequest*>& given, const Reading& reading,
+                             bool is_streamed) const {
+    const std::shared_ptr<State> state = share();
+    Destinations destinations(reading);
+    std::vector<TensorRequest> requests;
+    for (const NamedRequest* request : given) {
+      if (request->handle.view->graph != state->catalog->graph) {
+        throw std::logic_error("a request is for another checkpoint");
+      }
+      const StoredTensor& tensor = *request->handle.tensor;
+      TensorRequest& made =
+          requests.emplace_back(request->into ? TensorRequest{&tensor, {}, *request->into}
+                                              : destinations.in_new_memory(tensor));
+      made.name = request->name;
+      made.region = request->region;
+      if (request->dtype) made.dtype = request->dtype;
+    }
+    const std::vector<Tensor> tensors =
+        state->read(requests, reading, is_streamed ? Sharing::Never : Sharing::WhereCheap);
+    return {tensors.begin(), tensors.end()};
+  }
+
+  py::dict read_all(const Reading& reading) const {
+    const std::shared_ptr<State> state = share();
+    Destinations destinations(reading);
+    std::vector<TensorRequest> requests;
+    requests.reserve(state->catalog->tensors.size());
+    for (const StoredTensor* tensor : state->catalog->tensors) {
+      requests.push_back(destinations.in_new_memory(*tensor));
+    }
+    std::vector<Tensor> tensors = state->read(requests, reading, Sharing::Always);
+    py::dict by_identity;
+    for (std::size_t i = 0; i < tensors.size(); ++i) {
+      by_identity[py::int_(flat_address(requests[i].tensor).offset)] =
+          Variable(std::move(tensors[i]));
+    }
+    return by_identity;
+  }
+
+  Verified verify(py::handle progress) const {
+    const std::shared_ptr<State> state = share();
+    const WithoutGil released;
+    return verify_storages(*state->catalog->graph, state->memo, reporting_to(progress));
+  }
+
+ private:
+  // Shared with each read, so that closing during one is safe.
+  struct State {
+    std::vector<Tensor> read(const std::vector<TensorRequest>& requests, const Reading& reading,
+                             Sharing sharing) {
+      const ReadOptions options = reading.options(catalog->verifies, sharing);
+      const WithoutGil released;
+      return read_tensors(requests, memo, options);
+    }
+
+    std::shared_ptr<const Catalog> catalog;
+    ReadMemo memo;
+  };
+
+  explicit OpenCatalog(std::shared_ptr<const Catalog> catalog) : state_(std::make_shared<State>()) {
+    state_->catalog = std::move(catalog);
+  }
+
+  std::shared_ptr<State> share() const {
+    if (!state_)
+      throw py::value_error("the checkpoint has been closed; read it inside the `with` block");
+    return state_;
+  }
+
+  std::shared_ptr<State> state_;
+};
+
+void bind_requests(py::module_& module) {
+  py::class_<NamedRequest>(module, "Request")
+      .def(py::init([](const py::str& name, const TensorHandle& tensor, py::handle region,
+                       const std::optional<Variable>& into, std::optional<DType> dtype) {
+             NamedRequest request{
+                 text_from_python(name), tensor, {}, value_if(into ? &*into : nullptr), dtype};
+             if (region.is_none()) return request;
+             request.region = indices_from(region);
+             if (request.region.empty()) request.region = {Ellipsis{}};
+             return request;
+           }),
+           "name"_a, "tensor"_a, py::kw_only(), "region"_a = py::none(), "into"_a = py::none(),
+           "dtype"_a = py::none());
+  py::class_<Reading>(module, "Reading")
+      .def(py::init<py::object, py::object, std::optional<DType>, bool, py::object, py::object,
+                    py::object>(),
+           py::kw_only(), "device_for"_a, "place"_a, "dtype"_a, "mmap"_a, "progress"_a,
+           "warn_unverified"_a, "note_failure"_a);
+  py::class_<Verified>(module, "Verified")
+      .def_readonly("checked", &Verified::checked)
+      .def_readonly("unchecked", &Verified::unchecked);
+}
+
+void bind_other_archive_error(py::module_& module) {
+  static const py::handle type = PyErr_NewException("tensorsmith._core.OtherArchiveError",
+                                                    module.attr("CheckpointError").ptr(), nullptr);
+  module.attr("OtherArchiveError") = type;
+  py::register_local_exception_translator([](std::exception_ptr thrown) {
+    try {
+      std::rethrow_exception(std::move(thrown));
+    } catch (const OtherArchiveError& error) {
+      py::list members;
+      for (const std::string& name : error.details->members)
+        members.append(message_to_python(name));
+      const py::object raised = type(message_to_python(error.what()));
+      raised.attr("file") = message_to_python(error.details->file);
+      raised.attr("members") = members;
+      PyErr_SetObject(type.ptr(), raised.ptr());
+    }
+  });
+}
+
+}  // namespace
+
+void bind_catalog(py::module_& module) {
+  using Self = const OpenCatalog&;
+  bind_requests(module);
+  bind_other_archive_error(module);
+  py::class_<OpenCatalog>(module, "Catalog")
+      .def_static("of_path", &OpenCatalog::open<std::filesystem::path>)
+      .def_static("of_source", &OpenCatalog::open<std::shared_ptr<Source>>)
+      .def_property_readonly("name",
+                             [](Self self) { return message_to_python(self.catalog().name); })
+      .def_property_readonly("format", [](Self self) { return self.catalog().format; })
+      .def_property_readonly("metadata", [](Self self) { return self.catalog().metadata; })
+      .def_property_readonly("end", [](Self self) { return self.catalog().end; })
+      .def_property_readonly("budget", [](Self self) { return self.catalog().budget.left(); })
+      .def_property_readonly("warnings",
+                             [](Self self) {
+                               py::list messages;
+                               for (const std::string& message : self.catalog().warnings) {
+                                 messages.append(message_to_python(message));
+                               }
+                               return messages;
+                             })
+      .def("root", [](Self self) { return to_python(self.catalog().root, self.view()); })
+      .def("entries", &OpenCatalog::entries)
+      .def("plain_values", &OpenCatalog::plain_values)
+      .def("read", &OpenCatalog::read, "requests"_a, "reading"_a, py::kw_only(), "is_streamed"_a)
+      .def("read_all", &OpenCatalog::read_all)
+      .def("verify", &OpenCatalog::verify)
+      .def("close", &OpenCatalog::close);
+}
+
+}  // namespace tensorsmith::python

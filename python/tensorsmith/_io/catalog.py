@@ -1,0 +1,43 @@
+"""Has the core parse a path or a file object of any format. No tensor data is read."""
+
+from __future__ import annotations
+
+import contextlib
+from collections.abc import Iterator
+from typing import Any
+
+from .. import _core
+from .._limits import limits
+from .archives.kinds import explain
+from .faults import warn
+from .sources import FileLike, as_path, is_pipe, is_seekable, source_of_pipe, source_of_stream
+
+
+def open_catalog(f: FileLike, verify: bool) -> _core.Catalog:
+    path = as_path(f)
+    try:
+        if path is None or is_pipe(path):
+            catalog = _core.Catalog.of_source(
+                source_of_stream(f) if path is None else source_of_pipe(path), bool(verify), limits
+            )
+        else:
+            catalog = _core.Catalog.of_path(path, bool(verify), limits)
+    except _core.OtherArchiveError as archive:
+        raise explain(archive) from None
+    with contextlib.ExitStack() as on_error:
+        on_error.callback(catalog.close)
+        for message in catalog.warnings:
+            warn(message)
+        on_error.pop_all()
+    return catalog
+
+
+@contextlib.contextmanager
+def consuming(f: FileLike, verify: bool) -> Iterator[_core.Catalog]:
+    """For one read of a whole checkpoint. A file object is left after it."""
+    stream: Any = f if as_path(f) is None and is_seekable(f) else None
+    start = 0 if stream is None else stream.tell()
+    with contextlib.closing(open_catalog(f, verify)) as catalog:
+        yield catalog
+        if stream is not None:
+            stream.seek(start + catalog.end)

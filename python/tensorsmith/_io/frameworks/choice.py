@@ -1,0 +1,33 @@
+"""What the `framework` argument means."""
+
+from __future__ import annotations
+
+from ... import _core
+from .base import Converted, Framework, Native
+
+FRAMEWORKS = (None, "tensorsmith", "torch", "numpy", "mlx", "jax")
+
+
+def default_location(framework: str | None) -> str | None:
+    """Where storages go if there is no map_location. None follows their tags."""
+    if framework not in FRAMEWORKS:
+        raise ValueError(
+            f"framework is one of {', '.join(map(repr, FRAMEWORKS))}, not {framework!r}"
+        )
+    if framework == "mlx":
+        return "mps" if _core.device_count("mps") and not _core.is_simulated("mps") else "cpu"
+    return "cpu" if framework == "numpy" else None
+
+
+def framework_named(name: str | None) -> Framework:
+    if name in (None, "tensorsmith"):
+        return Native(restores_arrays=name is None)
+    if name == "torch":
+        from .torch import Torch
+
+        return Torch()
+    from ..._interop import arrays
+
+    return Converted(
+        {"numpy": arrays.to_numpy, "mlx": arrays.to_mlx, "jax": arrays.to_jax}[str(name)]
+    )

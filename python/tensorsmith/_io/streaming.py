@@ -1,0 +1,62 @@
+"""Yields tensors one by one, while the next few are read on another thread."""
+
+from __future__ import annotations
+
+import concurrent.futures
+import math
+from collections.abc import Iterator
+
+from .. import _core
+from .._tensor import Tensor
+from .faults import warn
+from .progress import Progress, reporting
+from .reader import Reader
+
+# Enough to keep every reading thread busy. One batch is read while another is handed out.
+_BATCH_BYTES = 128 << 20
+_BATCH_TENSORS = 1024
+_Entries = dict[str, _core.StoredTensor]
+
+
+def _size(entry: _core.StoredTensor) -> int:
+    return min(math.prod(entry.shape) * entry.dtype.itemsize, entry.storage_nbytes)
+
+
+def _batches(entries: _Entries) -> Iterator[_Entries]:
+    batch: _Entries = {}
+    size = 0
+    for name, entry in entries.items():
+        size += _size(entry)
+        if batch and (size > _BATCH_BYTES or len(batch) == _BATCH_TENSORS):
+            yield batch
+            batch, size = {}, _size(entry)
+        batch[name] = entry
+    if batch:
+        yield batch
+
+
+def stream(reader: Reader, entries: _Entries, progress: Progress) -> Iterator[tuple[str, Tensor]]:
+    def read(batch: _Entries) -> tuple[list[Tensor], list[tuple[str, type[Warning]]]]:
+        # Warnings belong to the caller's thread, and to the moment when it gets the tensors.
+        said: list[tuple[str, type[Warning]]] = []
+        requests = [_core.Request(name, entry) for name, entry in batch.items()]
+        tensors = reader.read(requests, None, is_streamed=True, tell=lambda *it: said.append(it))
+        return tensors[::-1], said
+
+    batches = list(_batches(entries))
+    done, total = 0, sum(map(_size, entries.values()))
+    with (
+        concurrent.futures.ThreadPoolExecutor(1, "tensorsmith-stream") as thread,
+        reporting(progress, "loading") as report,
+    ):
+        ahead = [thread.submit(read, batch) for batch in batches[:1]]
+        for number, batch in enumerate(batches):
+            tensors, said = ahead.pop().result()
+            ahead += [thread.submit(read, batch) for batch in batches[number + 1 : number + 2]]
+            for message, category in said:
+                warn(message, category)
+            done += sum(map(_size, batch.values()))
+            if report:
+                report(done, total)
+            for name in batch:
+                yield name, tensors.pop()

@@ -1,0 +1,49 @@
+// Everything that a checkpoint holds, known without reading its data.
+#pragma once
+
+#include <memory>
+#include <string>
+#include <vector>
+
+#include "io/catalog/faults.h"
+#include "io/catalog/graph.h"
+#include "tensorsmith/checkpoint.h"
+
+namespace tensorsmith::detail {
+
+/// What one file or folder holds.
+struct Parsed {
+  std::string format;
+  Node root;
+  std::uint64_t end = 0;  ///< in its source, where another checkpoint may follow
+  Metadata metadata = {};
+};
+
+/// Formats fill it in. After that nothing changes it, so threads may share it.
+struct Catalog : Parsed {
+  Catalog(std::string name, const OpenOptions& options)
+      : name(std::move(name)), verifies(options.verify), budget(options.limits) {}
+
+  /// Keeps a source open for as long as the catalog lives, so that extents can point to it.
+  Source& keep(std::shared_ptr<Source> source) { return *sources.emplace_back(std::move(source)); }
+  /// A source of bytes that the graph holds.
+  Source& keep(const String& content) {
+    return keep(std::make_shared<MemorySource>(std::as_bytes(std::span(content.bytes)), name));
+  }
+
+  std::string name;
+  bool verifies;
+  Budget budget;
+  /// Shared, so that a node that outlives the catalog keeps no file open.
+  std::shared_ptr<Graph> graph = std::make_shared<Graph>();
+  std::vector<std::shared_ptr<Source>> sources;
+  /// Every tensor that the root reaches, and the elements of each storage that it holds by itself.
+  std::vector<const StoredTensor*> tensors;
+  /// Whatever was skipped, guessed or not understood.
+  std::vector<std::string> warnings;
+};
+
+/// Fills in `tensors`, once the root is known.
+void find_tensors(Catalog& catalog);
+
+}  // namespace tensorsmith::detail

@@ -1,0 +1,98 @@
+#include "io/formats/formats.h"
+
+#include "io/bytes/file_source.h"
+#include "io/formats/folder_choice.h"
+#include "io/formats/recognise.h"
+#include "io/formats/safetensors_header.h"
+#include "io/formats/shards.h"
+#include "io/formats/torch/legacy.h"
+#include "io/formats/torch/records.h"
+
+namespace tensorsmith::detail {
+namespace {
+
+namespace fs = std::filesystem;
+
+constexpr std::uint64_t kRecognitionBytes = 512;
+constexpr int kMostAttempts = 1000;
+
+/// A format is a file or a folder, and has one pair of these.
+struct Format {
+  bool (*claims_file)(std::string_view head) = nullptr;
+  Parsed (*read_file)(const File&, Catalog&) = nullptr;
+  bool (*claims_folder)(const Folder&) = nullptr;
+  Parsed (*read_folder)(const Folder&, Catalog&) = nullptr;
+};
+
+// The first to claim something reads it.
+constexpr Format kFormats[] = {
+    {begins_tar, read_legacy_tar},
+    {begins_safetensors, read_safetensors},
+    {begins_zip, read_torch_zip},
+    {begins_pickle, read_legacy_stream},
+    {begins_json, read_shards},
+    {.claims_folder = is_unzipped, .read_folder = read_unzipped},
+    {.claims_folder = [](const Folder&) { return true; }, .read_folder = read_weights_in},
+};
+
+Parsed read_folder(const Folder& folder, Catalog& catalog) {
+  const Format* format = std::begin(kFormats);
+  while (format->claims_folder == nullptr || !format->claims_folder(folder)) ++format;
+  return about_file(folder.name(), [&] { return format->read_folder(folder, catalog); });
+}
+
+Parsed read_path(const fs::path& path, Catalog& catalog) {
+  if (fs::is_directory(path)) return read_folder(*local_folder(path), catalog);
+  const std::unique_ptr<Folder> parent = local_folder(path.parent_path());
+  if (path.filename() == "data.pkl" && fs::is_directory(path.parent_path() / "data")) {
+    return read_folder(*parent, catalog);
+  }
+  return read_file({catalog.keep(FileSource::open(path)), parent.get(), path.filename()}, catalog);
+}
+
+template <typename Read>
+std::shared_ptr<const Catalog> build(const std::string& name, const OpenOptions& options,
+                                     const Read& read) {
+  auto catalog = std::make_shared<Catalog>(name, options);
+  static_cast<Parsed&>(*catalog) = read(*catalog);
+  about_file(name, [&] { find_tensors(*catalog); });
+  return catalog;
+}
+
+}  // namespace
+
+Parsed read_file(const File& file, Catalog& catalog) {
+  Source& source = file.source;
+  const std::shared_ptr<const void> held = source.hold();
+  const std::string head = source.read_text(0, std::min(source.size(), kRecognitionBytes));
+  return about_file(source.name(), [&] {
+    for (const Format& format : kFormats) {
+      if (format.claims_file != nullptr && format.claims_file(head)) {
+        return format.read_file(file, catalog);
+      }
+    }
+    refuse("is not a checkpoint: it is ", what_else_begins(head));
+  });
+}
+
+std::shared_ptr<const Catalog> open_catalog(const fs::path& path, const OpenOptions& options) {
+  for (int attempt = 0; attempt < kMostAttempts; ++attempt) {
+    try {
+      return build(path, options, [&](Catalog& catalog) { return read_path(path, catalog); });
+    } catch (const Superseded&) {
+      continue;
+    }
+  }
+  throw CheckpointError(text(path.string(), " was replaced each of the ", kMostAttempts,
+                             " times that it was opened; load it when it is saved less often"));
+}
+
+std::shared_ptr<const Catalog> open_catalog(std::shared_ptr<Source> source,
+                                            const OpenOptions& options) {
+  const std::string name = source->name();
+  return build(name, options, [&](Catalog& catalog) {
+    return read_file({catalog.keep(std::move(source))}, catalog);
+  });
+}
+
+}  // namespace tensorsmith::detail

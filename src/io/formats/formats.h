@@ -1,0 +1,33 @@
+// From a file or folder of any format to its catalog.
+#pragma once
+
+#include <filesystem>
+#include <memory>
+#include <string>
+
+#include "io/bytes/folder.h"
+#include "io/catalog/catalog.h"
+
+namespace tensorsmith::detail {
+
+/// A source that the catalog keeps, and where its neighbours are, if it has any.
+struct File {
+  Source& source;
+  const Folder* folder = nullptr;
+  std::string name_in_folder = {};
+};
+
+/// Thrown when a save replaces the files while they are being opened. Opening starts again.
+struct Superseded : std::exception {};
+
+/// Reads a file of any format, told by its content, into the catalog's graph.
+Parsed read_file(const File& file, Catalog& catalog);
+
+/// A file or a folder.
+std::shared_ptr<const Catalog> open_catalog(const std::filesystem::path& path,
+                                            const OpenOptions& options);
+/// The checkpoint that a stream begins with.
+std::shared_ptr<const Catalog> open_catalog(std::shared_ptr<Source> source,
+                                            const OpenOptions& options);
+
+}  // namespace tensorsmith::detail

@@ -1,0 +1,74 @@
+#include <algorithm>
+
+#include "io/bytes/crc32.h"
+#include "io/formats/torch/legacy.h"
+#include "io/formats/torch/pickle_machine.h"
+#include "io/formats/torch/storages.h"
+
+namespace tensorsmith::detail {
+namespace {
+
+// 119547037146038801333356
+constexpr std::string_view kMagic = "\x6c\xfc\x9c\x46\xf9\x20\x6a\xa8\x50\x19";
+constexpr std::int64_t kVersion = 1001;
+
+bool is_magic(const Node& node) {
+  const String* number = as<String>(node);
+  return number != nullptr && number->kind == String::Integer && number->bytes == kMagic;
+}
+
+// A storage is its count of elements and then its data. Returns where it ends.
+std::uint64_t place(StoredBytes& stored, std::uint64_t at) {
+  Extent& extent = stored.extent;
+  const std::uint64_t count = extent.size / itemsize(stored.dtype);
+  extent.source->check_range(at, sizeof count + extent.size, extent.label);
+  extent.offset = at + sizeof count;
+  // The count is checked in the same pass as the data, by its CRC.
+  stored.guard = Extent{extent.source, at, sizeof count, "the size of " + extent.label,
+                        extend_crc(0, std::as_bytes(std::span(&count, 1)))};
+  return extent.offset + extent.size;
+}
+
+Parsed read_stream(Source& source, Catalog& catalog, bool is_embedded) {
+  Cursor cursor(source, 0, catalog.budget);
+  const auto orphaned = [](const Node&) -> Node {
+    refuse(
+        "is only the pickle of a checkpoint, without its tensors' data; load the whole file, "
+        "or the folder that it was unzipped to");
+  };
+  const PickleSetting plain{.is_embedded = is_embedded};
+  const Node first = read_pickle(cursor, catalog, {orphaned, is_embedded});
+  if (!is_magic(first)) return {"pickle", first, cursor.position()};
+  if (read_pickle(cursor, catalog, plain) != Node(kVersion)) {
+    damaged("its format version is not ", kVersion);
+  }
+  read_pickle(cursor, catalog, plain);  // about the machine that saved it
+
+  StorageTable table(*catalog.graph, [&](const std::string& key, std::uint64_t size) {
+    return Extent{&source, 0, size, "storage " + shown(key)};
+  });
+  const Node root = read_pickle(cursor, catalog,
+                                {[&](const Node& id) { return table.resolve(id); }, is_embedded});
+  const Nodes* keys = as_sequence(read_pickle(cursor, catalog, plain));
+  if (keys == nullptr) damaged("it has no list of storages");
+  std::uint64_t at = cursor.position();
+  for (const Node& key : *keys) {
+    const auto unplaced = table.by_key.extract(StorageTable::key_from(key));
+    if (!unplaced) damaged("it lists a storage that its pickle does not use");
+    at = place(*unplaced.mapped(), at);
+  }
+  if (!table.by_key.empty()) damaged(table.by_key.begin()->second->extent.label, " has no data");
+  return {"legacy", root, at};
+}
+
+}  // namespace
+
+Parsed read_legacy_stream(const File& file, Catalog& catalog) {
+  return read_stream(file.source, catalog, false);
+}
+
+Node read_embedded_storage(Source& source, Catalog& catalog) {
+  return read_stream(source, catalog, true).root;
+}
+
+}  // namespace tensorsmith::detail

@@ -1,0 +1,20 @@
+#pragma once
+
+#include <functional>
+
+#include "io/catalog/catalog.h"
+#include "io/formats/torch/cursor.h"
+
+namespace tensorsmith::detail {
+
+struct PickleSetting {
+  /// What a persistent id stands for. Without this, the pickle may have none.
+  std::function<Node(const Node& identifier)> resolve = {};
+  /// The pickle lies in a string of another, and so may not hold one in turn.
+  bool is_embedded = false;
+};
+
+/// Reads one pickle of any protocol into the catalog's graph. Nothing that it names is called.
+Node read_pickle(Cursor& cursor, Catalog& catalog, const PickleSetting& setting = {});
+
+}  // namespace tensorsmith::detail

@@ -1,0 +1,190 @@
+#include "io/transfer/new_memory.h"
+
+#include <algorithm>
+#include <map>
+
+#include "core/memory.h"
+#include "ops/local_copy.h"
+
+namespace tensorsmith::detail {
+namespace {
+
+Device device_of(const TensorRequest& request) {
+  return request.tensor->stored() != nullptr ? std::get<Device>(request.destination)
+                                             : Device(DeviceType::Meta);
+}
+
+Tensor all_of(const Storage& storage, DType dtype) {
+  return {storage, dtype, Layout({storage.nbytes() / itemsize(dtype)})};
+}
+
+}  // namespace
+
+void NewMemory::add(const TensorRequest& request, Layout layout) {
+  wanted_.push_back(
+      {&request, std::move(layout), request.dtype.value_or(request.tensor->saved_dtype())});
+}
+
+// `needed` is how many of its storage's bytes all the whole tensors want.
+bool NewMemory::shares(const Wanted& wanted, std::uint64_t needed) const {
+  const StoredTensor& tensor = *wanted.request->tensor;
+  if (tensor.stored() == nullptr || !tensor.is_one_chunk()) return false;
+  const std::uint64_t size = tensor.stored()->extent.size;
+  if (options_.sharing == Sharing::Never || !wanted.request->region.empty()) {
+    return wanted.layout.is_dense() &&
+           static_cast<std::uint64_t>(wanted.layout.numel() * itemsize(tensor.dtype)) == size;
+  }
+  // Most of a storage is worth reading whole, which verifies it and keeps its sharing.
+  return options_.sharing == Sharing::Always || needed >= size - size / 2;
+}
+
+NewMemory::Holding& NewMemory::shared_holding(const Wanted& wanted) {
+  const StoredTensor& tensor = *wanted.request->tensor;
+  Holding fresh{tensor.stored(), device_of(*wanted.request)};
+  if (const DType landing = landing_dtype(tensor, wanted.dtype); landing != tensor.dtype) {
+    fresh.cast = {tensor.dtype, landing};
+  }
+  fresh.swap_width = swap_width(*fresh.stored, tensor.dtype);
+  auto [known, end] = shared_.equal_range(fresh.stored);
+  for (; known != end && options_.sharing != Sharing::Never; ++known) {
+    Holding& other = *known->second;
+    if (other.device == fresh.device && other.cast == fresh.cast &&
+        other.swap_width == fresh.swap_width) {
+      if (itemsize(tensor.dtype) > itemsize(other.widest)) other.widest = tensor.dtype;
+      return other;
+    }
+  }
+  fresh.widest = tensor.dtype;
+  return *shared_.emplace(tensor.stored(), &holdings_.emplace_back(std::move(fresh)))->second;
+}
+
+// Just the elements wanted, in the order that they have in the file.
+void NewMemory::allocate_own(Wanted& wanted, Batch& batch) {
+  const TensorRequest& request = *wanted.request;
+  const StoredTensor& tensor = *request.tensor;
+  const Device device = device_of(request);
+  Layout source = without_repeats(wanted.layout);
+  Layout held = source.packed();
+  if (source.numel() >
+      source.extent()) {  // Elements overlap, so the stretch that they span is less.
+    wanted.layout = Layout(wanted.layout.sizes(), wanted.layout.strides(), 0);
+    source = Layout({source.extent()}, {1}, source.offset());
+    held = source.packed();
+  } else if (device.type() == DeviceType::Meta) {
+    held = wanted.layout = Layout(wanted.layout.sizes(), wanted.layout.strides(), 0);
+  } else {
+    wanted.layout = *held.broadcast(wanted.layout.sizes());
+  }
+  const Tensor out = allocate_tensor(held, wanted.dtype, device);
+  wanted.holding = &holdings_.emplace_back(
+      Holding{.stored = tensor.stored(), .device = device, .storage = out.storage()});
+  if (device.type() == DeviceType::Meta || out.numel() == 0) return;
+  for (const Overlap& overlap : tensor.is_one_chunk()
+                                    ? std::vector<Overlap>{{tensor.stored(), source, out}}
+                                    : overlaps(tensor, request.region, out)) {
+    batch.add_overlap(tensor, overlap, false);
+    if (options_.sharing != Sharing::WhereCheap) batch.add_check(*overlap.stored);
+  }
+}
+
+// Each read has mappings of its own, so that it never sees writes to an earlier result.
+void NewMemory::map_where_possible() {
+  std::map<Source*, std::vector<Holding*>> by_source;
+  for (Holding& holding : holdings_) {
+    if (holding.storage || holding.device != Device() || holding.cast) continue;
+    const Extent& extent = holding.stored->extent;
+    if (holding.swap_width == 1 && !extent.deflated_size && extent.size > 0) {
+      by_source[extent.source].push_back(&holding);
+    }
+  }
+  for (const auto& [source, mappable] : by_source) {
+    std::uint64_t begin = source->size();
+    std::uint64_t end = 0;
+    for (const Holding* holding : mappable) {
+      begin = std::min(begin, holding->stored->extent.offset);
+      end = std::max(end, holding->stored->extent.offset + holding->stored->extent.size);
+    }
+    const std::shared_ptr<std::byte> mapping = source->map(begin, end - begin);
+    for (Holding* holding : mappable) {
+      if (!mapping || shared_.count(holding->stored) > 1) continue;
+      std::byte* first = mapping.get() + (holding->stored->extent.offset - begin);
+      if (flat_address(first).offset % itemsize(holding->widest) != 0) continue;
+      const Buffer bytes{flat_address(first), first, holding->stored->extent.size};
+      holding->storage = Storage(std::make_shared<Memory>(bytes, Device(), mapping));
+    }
+  }
+}
+
+void NewMemory::allocate(Batch& batch) {
+  std::unordered_map<const StoredBytes*, std::uint64_t> needed;
+  for (const Wanted& wanted : wanted_) {
+    const StoredTensor& tensor = *wanted.request->tensor;
+    if (options_.sharing != Sharing::WhereCheap || !wanted.request->region.empty()) continue;
+    needed[tensor.stored()] +=
+        std::min(wanted.layout.numel(), wanted.layout.extent()) * itemsize(tensor.dtype);
+  }
+  for (Wanted& wanted : wanted_) {
+    const auto found = needed.find(wanted.request->tensor->stored());
+    wanted.is_shared = shares(wanted, found != needed.end() ? found->second : 0);
+    if (wanted.is_shared) {
+      wanted.holding = &shared_holding(wanted);
+    } else {
+      allocate_own(wanted, batch);
+    }
+  }
+  std::vector<Holding*> whole;
+  for (Holding& holding : holdings_) {
+    if (!holding.storage) whole.push_back(&holding);
+  }
+  if (options_.mmap) map_where_possible();
+  for (Holding* holding : whole) {
+    const StoredBytes& stored = *holding->stored;
+    if (holding->storage) {
+      batch.add_check(stored);
+      continue;
+    }
+    const auto [saved, landing] =
+        holding->cast.value_or(std::pair(holding->widest, holding->widest));
+    const auto size = static_cast<std::int64_t>(stored.extent.size);
+    holding->storage =
+        Storage(holding->cast ? checked_mul(size / itemsize(saved), itemsize(landing))
+                              : size - size % holding->swap_width,
+                holding->device);
+    if (holding->device.type() != DeviceType::Meta) {
+      batch.add_storage(stored, saved, landing, *holding->storage);
+    }
+  }
+}
+
+// A copy of all of the storage, so that views with the same flags still share one.
+Storage NewMemory::derive(Holding& holding, const StoredTensor& tensor, DType dtype) {
+  const DType landing = landing_dtype(tensor, dtype);
+  const Signs signs{tensor.conj, tensor.neg};
+  if (!signs.any() && landing == dtype) return *holding.storage;
+  for (const Derived& known : holding.derived) {
+    if (known.signs == signs && known.from == landing && known.to == dtype) return known.storage;
+  }
+  Tensor elements = all_of(*holding.storage, landing);
+  if (signs.any()) elements = elements.clone();
+  apply_signs(elements, signs);
+  return holding.derived.emplace_back(Derived{signs, landing, dtype, elements.to(dtype).storage()})
+      .storage;
+}
+
+std::vector<Tensor> NewMemory::finish() {
+  for (Holding& holding : holdings_) {
+    if (!options_.place || holding.stored == nullptr) continue;
+    holding.storage = options_.place(*holding.storage, holding.stored->location);
+  }
+  std::vector<Tensor> tensors;
+  tensors.reserve(wanted_.size());
+  for (Wanted& wanted : wanted_) {
+    Holding& holding = *wanted.holding;
+    tensors.emplace_back(wanted.is_shared ? derive(holding, *wanted.request->tensor, wanted.dtype)
+                                          : *holding.storage,
+                         wanted.dtype, std::move(wanted.layout));
+  }
+  return tensors;
+}
+
+}  // namespace tensorsmith::detail

@@ -1,0 +1,61 @@
+// The storages that a read makes: which requests share one, and which are mapped or derived.
+#pragma once
+
+#include <deque>
+#include <unordered_map>
+#include <vector>
+
+#include "io/transfer/batch.h"
+#include "io/transfer/requests.h"
+
+namespace tensorsmith::detail {
+
+class NewMemory {
+ public:
+  explicit NewMemory(const ReadOptions& options) : options_(options) {}
+
+  /// `layout` is the region's in the file, if the tensor is one chunk, and row-major if not.
+  void add(const TensorRequest& request, Layout layout);
+  /// Takes the memory, and adds what fills it to the batch.
+  void allocate(Batch& batch);
+  /// Once the batch has run: the tensors, in the order in which they were added.
+  std::vector<Tensor> finish();
+
+ private:
+  struct Derived {
+    Signs signs;
+    DType from;
+    DType to;
+    Storage storage;
+  };
+  struct Holding {
+    const StoredBytes* stored;
+    Device device;
+    // Of all of a storage: what makes two reads of it differ.
+    std::optional<std::pair<DType, DType>> cast = std::nullopt;
+    std::uint32_t swap_width = 1;
+    DType widest = DType::UInt8;  ///< of the tensors that view it
+    std::optional<Storage> storage = std::nullopt;
+    std::vector<Derived> derived = {};
+  };
+  struct Wanted {
+    const TensorRequest* request;
+    Layout layout;
+    DType dtype;
+    Holding* holding = nullptr;
+    bool is_shared = false;
+  };
+
+  bool shares(const Wanted& wanted, std::uint64_t needed) const;
+  Holding& shared_holding(const Wanted& wanted);
+  void allocate_own(Wanted& wanted, Batch& batch);
+  void map_where_possible();
+  static Storage derive(Holding& holding, const StoredTensor& tensor, DType dtype);
+
+  const ReadOptions& options_;
+  std::vector<Wanted> wanted_;
+  std::deque<Holding> holdings_;
+  std::unordered_multimap<const StoredBytes*, Holding*> shared_;
+};
+
+}  // namespace tensorsmith::detail
