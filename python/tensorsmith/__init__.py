@@ -111,6 +111,7 @@ from ._grad_mode import enable_grad, is_grad_enabled, no_grad
 from ._interop.dlpack import from_dlpack
 from ._io.lazy import Checkpoint, TensorSlice, open
 from ._io.load import load
+from ._io.load_into import load_into
 from ._io.placement import register_package
 from ._io.reader import UnverifiedReadWarning
 from ._io.save import save
@@ -229,6 +230,7 @@ __all__ = [
     "le",
     "limits",
     "load",
+    "load_into",
     "log",
     "log_softmax",
     "long",

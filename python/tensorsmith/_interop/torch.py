@@ -23,6 +23,18 @@ def _can_share(device_type: str) -> bool:
     return device_type == "cpu"
 
 
+def can_write_in_place(tensor: Any) -> bool:
+    """Whether from_torch gives a view of this dense tensor's own memory."""
+    kind = tensor.device.type
+    return (
+        _can_share(kind)
+        and not (kind == "mps" and torch.__version__ < "2.12")
+        and _core.why_unavailable(str(tensor.device)) is None
+        and not (tensor.is_conj() or tensor.is_neg())
+        and tensor.untyped_storage().data_ptr() % tensor.element_size() == 0
+    )
+
+
 def bytes_to_torch(storage: _core.Storage) -> Any:
     """A uint8 tensor of the storage's bytes, on its device."""
     device = storage.device()
