@@ -89,6 +89,12 @@ Driver::Census census_of(DeviceType type) {
 
 }  // namespace
 
+void replace_driver(DeviceType type, Driver driver) {
+  const std::lock_guard lock(registry().mutex);
+  family_of(type).driver = driver;
+  family_of(type).census.reset();
+}
+
 std::optional<std::string> why_unavailable(Device device) {
   if (device.type() == DeviceType::Meta) return std::nullopt;
   const Driver::Census census = census_of(device.type());

@@ -51,6 +51,9 @@ class Runtime {
   std::unique_ptr<Queue> inline_queue_;
 };
 
+/// For tests, before any device of that type is opened.
+void replace_driver(DeviceType type, Driver driver);
+
 /// Why the device cannot be used, or nothing if it can.
 std::optional<std::string> why_unavailable(Device device);
 

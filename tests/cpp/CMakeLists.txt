@@ -1,6 +1,6 @@
 find_package(doctest REQUIRED)
 add_library(test_main OBJECT main.cpp)
-target_link_libraries(test_main PUBLIC doctest::doctest tensorsmith Threads::Threads)
+target_link_libraries(test_main PUBLIC doctest::doctest tensorsmith staged_device Threads::Threads)
 target_include_directories(test_main PUBLIC ${PROJECT_SOURCE_DIR}/src)
 # These take longer to optimise than to run.
 add_compile_options(-O0)
@@ -11,7 +11,9 @@ function(add_cpp_test name)
   add_test(NAME cpp.${name} COMMAND ${name}_test)
 endfunction()
 
-add_cpp_test(library tensors.cpp files.cpp threads.cpp)
+add_cpp_test(library tensors.cpp files.cpp checkpoint.cpp requests.cpp threads.cpp)
+target_compile_definitions(library_test PRIVATE
+  TENSORSMITH_FIXTURES="${PROJECT_SOURCE_DIR}/tests/fixtures")
 target_link_libraries(library_test PRIVATE ZLIB::ZLIB)
 if(TARGET metal_sim)
   target_sources(library_test PRIVATE simulated.cpp)
@@ -21,6 +23,7 @@ endif()
 if(TENSORSMITH_SANITIZE)
   return()  # The tests below replace system calls, or die on purpose.
 endif()
+add_subdirectory(consumer)
 add_executable(crc32_test crc32_test.cpp ${PROJECT_SOURCE_DIR}/src/io/bytes/crc32.cpp)
 target_include_directories(crc32_test PRIVATE ${PROJECT_SOURCE_DIR}/src)
 add_test(NAME cpp.crc32 COMMAND crc32_test)

@@ -3,12 +3,14 @@
 TENSORSMITH_PYTHONS lists the interpreters to try. Each takes three builds.
 """
 
+import json
 import os
 import subprocess
 import sys
 from pathlib import Path
 
 import pytest
+from consumer import dumped
 
 ROOT = Path(__file__).parents[2]
 PYTHONS = os.environ.get("TENSORSMITH_PYTHONS", sys.executable).split()
@@ -50,14 +52,13 @@ def test_installs_and_loads_without_torch(python, form, tmp_path, monkeypatch):
         (PUBLISHED, 20) if PUBLISHED.exists() else (ROOT / "examples" / "tagged_cuda.pt", 4)
     )
     assert run(scripts / "python", "-c", CHECK, checkpoint) == str(count)
-    run(
-        "cmake",
-        "-S",
-        ROOT / "examples" / "cpp",
-        "-B",
-        "example",
-        f"-Dtensorsmith_DIR={run(scripts / 'tensorsmith', '--cmake-dir')}",
-    )
-    run("cmake", "--build", "example")
+    config = f"-Dtensorsmith_DIR={run(scripts / 'tensorsmith', '--cmake-dir')}"
+    for build, source in {"example": "examples/cpp", "consumer": "tests/cpp/consumer"}.items():
+        run("cmake", "-S", ROOT / source, "-B", build, config)
+        run("cmake", "--build", build)
     weights = ROOT / "tests" / "fixtures" / "0.1" / "whole.safetensors"
     assert run("example/zero_slice", weights, "weight", "out.safetensors") == "the sum is now 10"
+    if PUBLISHED.exists():
+        for name, wanted in json.loads(PUBLISHED.with_name("expected.json").read_text()).items():
+            found = dumped(tmp_path / "consumer/dump_checkpoint", PUBLISHED.with_name(name), "auto")
+            assert sorted(set(found.values())) == wanted

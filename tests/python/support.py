@@ -1,6 +1,8 @@
 """Helpers for comparing with PyTorch. Values cross as plain bytes, not through our interop."""
 
+import ctypes
 import io
+import os
 import subprocess
 import sys
 import textwrap
@@ -11,6 +13,10 @@ import tensorsmith as ts
 import torch
 
 ROOT = Path(__file__).parents[2]
+# Where the build of tests/staged_device is named, it takes the place of cuda.
+STAGED_DEVICE = os.environ.get("TENSORSMITH_STAGED_DEVICE")
+if STAGED_DEVICE:
+    ctypes.CDLL(STAGED_DEVICE).install_staged_device()
 DEVICES = ["cpu", *(name for name in ("mps", "cuda") if getattr(ts, name).is_available())]
 
 
@@ -104,7 +110,9 @@ def tagged(obj, tag):
 
 
 def run_python(code, *args, status=0, **options):
-    command = [sys.executable, "-c", textwrap.dedent(code), *map(str, args)]
+    staging = f"import ctypes; ctypes.CDLL({STAGED_DEVICE!r}).install_staged_device()\n"
+    program = (staging if STAGED_DEVICE else "") + textwrap.dedent(code)
+    command = [sys.executable, "-c", program, *map(str, args)]
     done = subprocess.run(
         command, capture_output=True, text=True, timeout=600, check=False, **options
     )

@@ -1,11 +1,14 @@
 """Files that other people saved."""
 
 import json
+import os
+from pathlib import Path
 
 import pytest
 import tensorsmith as ts
 import torch
-from support import assert_close, assert_same, ours, run_python, theirs
+from consumer import dumped
+from support import STAGED_DEVICE, assert_close, assert_same, ours, run_python, theirs
 
 DESCRIBE_ALL = """
 import hashlib, json, pathlib, sys
@@ -35,6 +38,16 @@ def test_every_file_gives_what_torch_gives_without_torch(checkpoints, device, pa
     expected = json.loads((checkpoints / "expected.json").read_text())
     assert len(expected) == 15
     assert json.loads(run_python(DESCRIBE_ALL, checkpoints, device, path)) == expected
+
+
+def test_a_cpp_program_gets_the_same_tensors_under_the_same_names(checkpoints, device):
+    program = Path(os.environ.get("TENSORSMITH_BUILD", ""), "tests/cpp/consumer/dump_checkpoint")
+    if not program.exists() or (STAGED_DEVICE and device == "cuda"):
+        pytest.skip("needs the C++ tests' build, and a device of the library's own")
+    for name, wanted in json.loads((checkpoints / "expected.json").read_text()).items():
+        found = dumped(program, checkpoints / name, device)
+        assert sorted(set(found.values())) == wanted
+        assert list(found) == list(ts.open(checkpoints / name))
 
 
 def test_torchscript_weights_have_their_state_dict_names(checkpoints):
