@@ -1,0 +1,59 @@
+"""The rules of docs/architecture.md that can be read off the source."""
+
+import ast
+import graphlib
+import re
+
+from support import ROOT
+
+PACKAGE = ROOT / "python" / "tensorsmith"
+
+
+def module_name(path):
+    return ".".join(path.relative_to(PACKAGE.parent).with_suffix("").parts).removesuffix(
+        ".__init__"
+    )
+
+
+def imports_of(path):
+    """All of them, those inside functions too."""
+    for node in ast.walk(ast.parse(path.read_text())):
+        if isinstance(node, ast.Import):
+            yield from (alias.name for alias in node.names)
+        elif isinstance(node, ast.ImportFrom):
+            above = (
+                [module_name(path.parents[node.level - 1] / "__init__.py")] if node.level else []
+            )
+            module = ".".join(filter(None, [*above, node.module]))
+            yield module
+            yield from (f"{module}.{alias.name}" for alias in node.names)
+
+
+def test_the_io_packages_have_no_import_cycle():
+    modules = {module_name(path): path for path in PACKAGE.glob("_io/**/*.py")}
+    needs = {
+        name: set(imports_of(path)) & modules.keys() - {name} for name, path in modules.items()
+    }
+    assert "tensorsmith._io.catalog" in needs["tensorsmith._io.load"]
+    graphlib.TopologicalSorter(needs).prepare()
+
+
+def test_the_command_line_uses_only_public_names():
+    for path in PACKAGE.glob("_cli/*.py"):
+        ours = [name for name in imports_of(path) if name.startswith("tensorsmith.")]
+        assert [name for name in ours if re.match(r"tensorsmith\._(?!cli)", name)] == [], path
+        assert re.findall(r"(?<!self)\._[a-z]\w*", path.read_text()) == [], path
+
+
+def test_src_io_includes_no_back_end():
+    included = {
+        folder
+        for path in ROOT.glob("src/io/**/*.*")
+        for folder in re.findall(r'#include "(\w+)/', path.read_text())
+    }
+    assert included == {"core", "host", "io", "ops", "tensorsmith"}
+
+
+def test_no_test_imports_another():
+    for path in ROOT.glob("tests/**/*.py"):
+        assert [name for name in imports_of(path) if name.startswith("test_")] == [], path
