@@ -1,41 +1,159 @@
 #include "io/formats/folder_choice.h"
 
 #include <algorithm>
+#include <map>
 
 #include "io/formats/json.h"
 
 namespace tensorsmith::detail {
 namespace {
 
-std::string choose_among(const std::set<std::string>& names) {
-  for (const std::string_view ending : {".safetensors.index.json", ".index.json", ".safetensors",
-                                        "model.bin", ".pt", ".pth", ".ckpt"}) {
-    std::vector<std::string> found;
-    std::ranges::copy_if(names, std::back_inserter(found), [&](const std::string& name) {
-      return name.ends_with(ending) && !name.starts_with('.');
-    });
-    if (found.empty()) continue;
-    if (!ending.ends_with(".json") && found[0].find("-of-0") != std::string::npos) {
-      refuse("holds shards such as ", quoted_name(found[0]),
-             " but no index; download the .index.json file too");
-    }
-    if (found.size() == 1) return found[0];
-    refuse("holds several checkpoints, such as ", quoted_name(found[0]), " and ",
-           quoted_name(found[1]), "; give the path of one");
+using Names = std::set<std::string>;
+
+constexpr std::size_t kMostListed = 20;
+constexpr std::string_view kIndex = ".index.json";
+
+struct Convention {
+  std::string stem;
+  std::string suffix;
+};
+// In the order of transformers, and then of diffusers.
+const std::vector<Convention>& conventions() {
+  static const std::vector<Convention> all{{"model", ".safetensors"},
+                                           {"pytorch_model", ".bin"},
+                                           {"diffusion_pytorch_model", ".safetensors"},
+                                           {"diffusion_pytorch_model", ".bin"}};
+  return all;
+}
+
+constexpr std::string_view kWeightEndings[] = {".safetensors", "model.bin", ".pt", ".pth", ".ckpt"};
+// What trainers keep beside the weights, or in their stead if those are in another format.
+constexpr std::string_view kSideFiles[] = {
+    "optimizer", "scheduler",     "scaler",     "rng_state", "random_states", "training_args",
+    "tokenizer", "trainer_state", "value_head", "common.",   "meta.",         "metadata."};
+
+bool is_shard(const std::string& name) { return name.find("-of-0") != std::string::npos; }
+
+bool is_side_file(const std::string& name) {
+  return name.ends_with("_optim_states.pt") ||
+         std::ranges::any_of(kSideFiles, [&](auto start) { return name.starts_with(start); });
+}
+
+std::string listed(const Names& names) {
+  std::string list;
+  std::size_t count = 0;
+  for (const std::string& name : names) {
+    if (++count > kMostListed) return text(list, " and ", names.size() - kMostListed, " more");
+    list += (list.empty() ? "" : ", ") + quoted_name(name);
   }
-  refuse(
-      "is a folder with no shard index, weights file or data.pkl; give the path of the "
-      "checkpoint");
+  return list;
+}
+
+// The only choice among those that stand for different weights.
+std::optional<std::string> only_one(const std::map<std::string, std::string>& choices) {
+  if (choices.empty()) return std::nullopt;
+  if (choices.size() == 1) return choices.begin()->second;
+  Names files;
+  for (const auto& [meaning, file] : choices) files.insert(file);
+  refuse("holds several checkpoints: ", listed(files), "; give the path of one");
+}
+
+// The word between these two in a name, such as "fp16".
+std::optional<std::string> between(const std::string& start, std::string_view name,
+                                   const std::string& end) {
+  if (name.size() <= start.size() + end.size() || !name.starts_with(start) ||
+      !name.ends_with(end)) {
+    return std::nullopt;
+  }
+  return std::string(name.substr(start.size(), name.size() - start.size() - end.size()));
+}
+
+std::optional<std::string> conventional(const Names& names) {
+  for (const auto& [stem, suffix] : conventions()) {
+    for (const std::string& name : {stem + suffix, text(stem, suffix, kIndex)}) {
+      if (names.contains(name)) return name;
+    }
+  }
+  std::map<std::string, std::string> variants;
+  for (const auto& [stem, suffix] : conventions()) {
+    for (const auto& [start, end] : {std::pair(stem + '.', suffix),
+                                     std::pair(text(stem, suffix, ".index."), std::string(".json")),
+                                     std::pair(text(stem, suffix, '.'), std::string(kIndex))}) {
+      for (const std::string& name : names) {
+        const std::optional<std::string> variant = between(start, name, end);
+        if (variant && !is_shard(name)) variants.emplace(*variant, name);
+      }
+    }
+  }
+  return only_one(variants);
+}
+
+// Files that differ only in their endings are one checkpoint in several formats.
+std::optional<std::string> unconventional(const Names& names) {
+  std::map<std::string, std::string> choices;
+  for (const std::string_view ending : {std::string_view(".safetensors.index.json"), kIndex}) {
+    for (const std::string& name : names) {
+      if (!name.ends_with(ending) || is_side_file(name)) continue;
+      const std::string whole = name.substr(0, name.size() - kIndex.size());
+      choices.emplace(std::filesystem::path(whole).stem(), names.contains(whole) ? whole : name);
+    }
+  }
+  if (!choices.empty()) return only_one(choices);
+  for (const std::string_view ending : kWeightEndings) {
+    for (const std::string& name : names) {
+      if (!name.ends_with(ending) || is_side_file(name)) continue;
+      if (is_shard(name)) {
+        refuse("holds shards such as ", quoted_name(name),
+               " but no index; download the .index.json file too");
+      }
+      choices.emplace(std::filesystem::path(name).stem(), name);
+    }
+  }
+  return only_one(choices);
+}
+
+std::string choose_among(Names names) {
+  const bool is_distributed = std::ranges::any_of(names, [](const std::string& name) {
+    return name == ".metadata" || name.ends_with(".distcp");
+  });
+  std::erase_if(names, [](const std::string& name) { return name.starts_with('.'); });
+  if (std::optional<std::string> chosen = conventional(names)) return *chosen;
+  if (is_distributed) {
+    refuse(
+        "is a distributed checkpoint (torch.distributed.checkpoint), which this release cannot "
+        "read; merge it with torch.distributed.checkpoint.format_utils.dcp_to_torch_save");
+  }
+  if (std::optional<std::string> chosen = unconventional(names)) return *chosen;
+  refuse("is a folder with no shard index, weights file or data.pkl",
+         names.empty() ? "" : " (it holds " + listed(names) + ")",
+         "; give the path of the checkpoint");
+}
+
+Parsed read_chosen(const Folder& folder, const std::string& chosen, Catalog& catalog) {
+  std::shared_ptr<Source> source = folder.open(chosen);
+  if (!source && folder.has_file(chosen)) throw Superseded();
+  if (!source) refuse("holds ", quoted_name(chosen), ", which is not a file; give the path of one");
+  catalog.name = source->name();
+  Parsed parsed = read_file({catalog.keep(std::move(source)), &folder, chosen}, catalog);
+  if (catalog.graph->storages().empty() && parsed.format != "safetensors") {
+    refuse("holds ", quoted_name(chosen),
+           ", which has no tensor data, and no other file of "
+           "weights; if you mean that file, give its path");
+  }
+  return parsed;
 }
 
 }  // namespace
 
 Parsed read_weights_in(const Folder& folder, Catalog& catalog) {
-  const std::string chosen = choose_among(folder.list());
-  std::shared_ptr<Source> source = folder.open(chosen);
-  if (!source) refuse("holds ", quoted_name(chosen), ", which is not a file; give the path of one");
-  catalog.name = source->name();
-  return read_file({catalog.keep(std::move(source)), &folder, chosen}, catalog);
+  const Names names = folder.list();
+  try {
+    return read_chosen(folder, choose_among(names), catalog);
+  } catch (const std::runtime_error&) {
+    // A save that changes the layout takes files away while we choose.
+    if (folder.list() != names) throw Superseded();
+    throw;
+  }
 }
 
 }  // namespace tensorsmith::detail

@@ -1,6 +1,7 @@
 #include "io/formats/shards.h"
 
 #include <map>
+#include <utility>
 
 #include "io/formats/json.h"
 #include "io/formats/shard_index.h"
@@ -28,15 +29,14 @@ class ShardReader {
     for (const auto& [name, file] : weights_) {
       const Shard& shard = shards_[numbers_.at(file)];
       const auto found = shard.by_name.find(name);
-      if (found == shard.by_name.end()) mismatch("places", name, shard, "lacks");
+      if (found == shard.by_name.end()) {
+        refuse("places tensor ", quoted_name(name), " in ", quoted_name(shard.file),
+               ", which lacks it; take the index and its shards from the same revision");
+      }
       items.insert(items.end(), {catalog_.graph->text(name), found->second});
       listed.insert(name);
     }
-    for (const Shard& shard : shards_) {
-      for (const auto& [name, node] : shard.by_name) {
-        if (!listed.contains(name)) mismatch("does not place", name, shard, "holds");
-      }
-    }
+    for (const Shard& shard : shards_) add_unlisted(shard, listed, items);
     return {"sharded", catalog_.graph->dict(std::move(items)), index_.source.size(), metadata_};
   }
 
@@ -67,7 +67,13 @@ class ShardReader {
 
   void parse(Shard& shard) {
     const Parsed parsed = read_file({*shard.source}, catalog_);
-    for (const auto& [key, value] : parsed.metadata) metadata_[key] = value;
+    for (const auto& [key, value] : parsed.metadata) {
+      const auto known = metadata_.emplace(key, value).first;
+      if (std::exchange(known->second, value) == value || !disputed_.insert(key).second) continue;
+      catalog_.warnings.push_back(text("the shards of ", index_.source.name(),
+                                       " disagree on the metadata ", quoted_name(key),
+                                       "; the last one's is kept"));
+    }
     const Object* ordered = as<Object>(parsed.root);
     shard.items = ordered != nullptr ? &ordered->items : items_if(parsed.root, Collection::Dict);
     for (std::size_t i = 0; shard.items == nullptr || i < shard.items->size(); i += 2) {
@@ -81,10 +87,16 @@ class ShardReader {
     }
   }
 
-  [[noreturn]] static void mismatch(const char* index_does, std::string_view name,
-                                    const Shard& shard, const char* shard_does) {
-    refuse(index_does, " tensor ", quoted_name(name), " in ", quoted_name(shard.file), ", which ",
-           shard_does, " it; take the index and its shards from the same revision");
+  void add_unlisted(const Shard& shard, std::set<std::string_view>& listed, Nodes& items) {
+    std::string names;
+    for (const auto& [name, node] : shard.by_name) {
+      if (!listed.insert(name).second) continue;
+      items.insert(items.end(), {catalog_.graph->text(name), node});
+      names += (names.empty() ? "" : ", ") + quoted_name(name);
+    }
+    if (names.empty()) return;
+    catalog_.warnings.push_back(text(index_.source.name(), " does not list ", names, ", which ",
+                                     quoted_name(shard.file), " holds; that is loaded too"));
   }
 
   const File& index_;
@@ -93,6 +105,7 @@ class ShardReader {
   std::vector<Shard> shards_;
   std::map<std::string, std::size_t> numbers_;
   Metadata metadata_;
+  std::set<std::string> disputed_;
 };
 
 }  // namespace

@@ -136,7 +136,6 @@ def test_a_bad_header_is_named(content, message):
             {"a": "shard.safetensors", "b": "shard.safetensors", "c": "shard.safetensors"},
             '"c".*lacks it',
         ),
-        ({"a": "shard.safetensors"}, '"b".*holds it'),
         ({"a": "model.index.json"}, "JSON, not weights"),
     ],
 )
