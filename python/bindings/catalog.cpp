@@ -73,11 +73,11 @@ class Destinations {
 
 class OpenCatalog {
  public:
-  template <typename Where>
-  static OpenCatalog open(const Where& where, bool verify, py::handle limits) {
+  template <typename Where, typename... How>
+  static OpenCatalog open(const Where& where, bool verify, py::handle limits, How... how) {
     const OpenOptions options{verify, limits_from(limits)};
     const WithoutGil released;
-    return OpenCatalog(open_catalog(where, options));
+    return OpenCatalog(open_catalog(where, options, how...));
   }
 
   const Catalog& catalog() const { return *share()->catalog; }
@@ -150,7 +150,7 @@ class OpenCatalog {
   Verified verify(py::handle progress) const {
     const std::shared_ptr<State> state = share();
     const WithoutGil released;
-    return verify_storages(*state->catalog->graph, state->memo, reporting_to(progress));
+    return verify_catalog(*state->catalog, state->memo, reporting_to(progress));
   }
 
  private:
@@ -230,7 +230,8 @@ void bind_catalog(py::module_& module) {
   bind_other_archive_error(module);
   py::class_<OpenCatalog>(module, "Catalog")
       .def_static("of_path", &OpenCatalog::open<std::filesystem::path>)
-      .def_static("of_source", &OpenCatalog::open<std::shared_ptr<Source>>)
+      .def_static("of_source", &OpenCatalog::open<std::shared_ptr<Source>, bool>, "source"_a,
+                  "verify"_a, "limits"_a, py::kw_only(), "is_stream"_a = true)
       .def_property_readonly("name",
                              [](Self self) { return message_to_python(self.catalog().name); })
       .def_property_readonly("format", [](Self self) { return self.catalog().format; })

@@ -138,7 +138,7 @@ std::vector<Tensor> Checkpoint::read(const std::vector<Request>& requests,
 }
 
 void Checkpoint::verify(const Progress& progress) const {
-  verify_storages(*contents_->catalog->graph, contents_->memo, progress);
+  verify_catalog(*contents_->catalog, contents_->memo, progress);
 }
 
 }  // namespace tensorsmith

@@ -16,9 +16,11 @@ from .sources import FileLike, as_path, is_pipe, is_seekable, source_of_pipe, so
 def open_catalog(f: FileLike, verify: bool) -> _core.Catalog:
     path = as_path(f)
     try:
-        if path is None or is_pipe(path):
+        if path is None:
+            catalog = _core.Catalog.of_source(source_of_stream(f), bool(verify), limits)
+        elif is_pipe(path):
             catalog = _core.Catalog.of_source(
-                source_of_stream(f) if path is None else source_of_pipe(path), bool(verify), limits
+                source_of_pipe(path), bool(verify), limits, is_stream=False
             )
         else:
             catalog = _core.Catalog.of_path(path, bool(verify), limits)

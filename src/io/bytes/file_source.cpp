@@ -7,6 +7,9 @@
 
 #include <algorithm>
 #include <atomic>
+#include <chrono>
+#include <ctime>
+#include <thread>
 #include <vector>
 
 #include "core/text.h"
@@ -24,9 +27,14 @@ constexpr std::uint64_t kSmallestSparingMap = kMiB;
 std::atomic<rlim_t> spare_descriptors_kept = 0;
 
 Descriptor open_for_reading(const fs::path& path) {
-  // O_NONBLOCK keeps a pipe with no writer from hanging here; regular files ignore it.
-  Descriptor file(
-      uninterrupted([&] { return ::open(path.c_str(), O_RDONLY | O_CLOEXEC | O_NONBLOCK); }));
+  const auto open_with = [&](int flags) {
+    return uninterrupted([&] { return ::open(path.c_str(), O_RDONLY | O_CLOEXEC | flags); });
+  };
+  // O_NONBLOCK keeps a pipe with no writer from hanging here. But it also refuses to wait while
+  // another process, such as a file server, gives up its lease.
+  int number = open_with(O_NONBLOCK);
+  if (number < 0 && errno == EWOULDBLOCK) number = open_with(0);
+  Descriptor file(number);
   if (!file.is_open()) throw_errno("cannot open", path);
 #ifdef POSIX_FADV_SEQUENTIAL
   posix_fadvise(file.get(), 0, 0, POSIX_FADV_SEQUENTIAL);
@@ -55,8 +63,23 @@ bool is_same_file(const struct stat& a, const struct stat& b) {
   return a.st_dev == b.st_dev && a.st_ino == b.st_ino;
 }
 
+// A file's times come from a clock that ticks every few milliseconds, so a write within the tick of
+// the last one would go unnoticed.
+void wait_for_next_tick([[maybe_unused]] const struct stat& status) {
+#ifdef CLOCK_REALTIME_COARSE
+  const auto is_in_same_tick = [&] {
+    timespec now{};
+    clock_gettime(CLOCK_REALTIME_COARSE, &now);
+    const auto [seconds, nanoseconds] = modified(status);
+    return seconds == now.tv_sec && nanoseconds == now.tv_nsec;
+  };
+  while (is_in_same_tick()) std::this_thread::sleep_for(std::chrono::microseconds(250));
+#endif
+}
+
 std::shared_ptr<FileSource> source_of(Descriptor file, const std::string& name) {
   const struct stat status = status_of(file, name);
+  wait_for_next_tick(status);
   return std::make_shared<FileSource>(std::move(file), name, status);
 }
 

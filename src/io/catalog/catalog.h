@@ -41,6 +41,8 @@ struct Catalog : Parsed {
   std::vector<const StoredTensor*> tensors;
   /// Whatever was skipped, guessed or not understood.
   std::vector<std::string> warnings;
+  /// The one of those that tells of bytes after the checkpoint.
+  std::optional<std::string> unread;
 };
 
 /// Fills in `tensors`, once the root is known.

@@ -50,6 +50,20 @@ Parsed read_path(const fs::path& path, Catalog& catalog) {
   return read_file({catalog.keep(FileSource::open(path)), parent.get(), path.filename()}, catalog);
 }
 
+// A source that changed explains any damage.
+template <typename Read>
+Parsed unless_changed(Source& source, const Read& read) {
+  Parsed parsed;
+  try {
+    parsed = read();
+  } catch (const CheckpointError&) {
+    source.check_unchanged();
+    throw;
+  }
+  source.check_unchanged();
+  return parsed;
+}
+
 template <typename Read>
 std::shared_ptr<const Catalog> build(const std::string& name, const OpenOptions& options,
                                      const Read& read) {
@@ -65,14 +79,23 @@ Parsed read_file(const File& file, Catalog& catalog) {
   Source& source = file.source;
   const std::shared_ptr<const void> held = source.hold();
   const std::string head = source.read_text(0, std::min(source.size(), kRecognitionBytes));
-  return about_file(source.name(), [&] {
+  const auto read = [&] {
     for (const Format& format : kFormats) {
       if (format.claims_file != nullptr && format.claims_file(head)) {
         return format.read_file(file, catalog);
       }
     }
     refuse("is not a checkpoint: it is ", what_else_begins(head));
-  });
+  };
+  Parsed parsed = unless_changed(source, [&] { return about_file(source.name(), read); });
+  if (!file.is_stream && parsed.end < source.size()) {
+    catalog.unread =
+        text(source.name(), " has ", source.size() - parsed.end,
+             " more bytes after its first checkpoint, which were not read; if they are "
+             "further checkpoints, open the file and pass it to load once for each");
+    catalog.warnings.push_back(*catalog.unread);
+  }
+  return parsed;
 }
 
 std::shared_ptr<const Catalog> open_catalog(const fs::path& path, const OpenOptions& options) {
@@ -88,10 +111,10 @@ std::shared_ptr<const Catalog> open_catalog(const fs::path& path, const OpenOpti
 }
 
 std::shared_ptr<const Catalog> open_catalog(std::shared_ptr<Source> source,
-                                            const OpenOptions& options) {
+                                            const OpenOptions& options, bool is_stream) {
   const std::string name = source->name();
   return build(name, options, [&](Catalog& catalog) {
-    return read_file({catalog.keep(std::move(source))}, catalog);
+    return read_file({.source = catalog.keep(std::move(source)), .is_stream = is_stream}, catalog);
   });
 }
 

@@ -15,6 +15,7 @@ struct File {
   Source& source;
   const Folder* folder = nullptr;
   std::string name_in_folder = {};
+  bool is_stream = false;  ///< in which other things may follow the checkpoint
 };
 
 /// Thrown when a save replaces the files while they are being opened. Opening starts again.
@@ -26,8 +27,8 @@ Parsed read_file(const File& file, Catalog& catalog);
 /// A file or a folder.
 std::shared_ptr<const Catalog> open_catalog(const std::filesystem::path& path,
                                             const OpenOptions& options);
-/// The checkpoint that a stream begins with.
+/// The checkpoint that a source begins with.
 std::shared_ptr<const Catalog> open_catalog(std::shared_ptr<Source> source,
-                                            const OpenOptions& options);
+                                            const OpenOptions& options, bool is_stream);
 
 }  // namespace tensorsmith::detail

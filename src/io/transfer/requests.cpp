@@ -190,10 +190,11 @@ std::vector<Tensor> read_tensors(Requests requests, ReadMemo& memo, const ReadOp
   return tensors;
 }
 
-Verified verify_storages(const Graph& graph, ReadMemo& memo, const Progress& progress) {
+Verified verify_catalog(const Catalog& catalog, ReadMemo& memo, const Progress& progress) {
+  if (catalog.unread) throw CheckpointError(*catalog.unread);
   Batch batch(memo, true);
   Verified counts;
-  for (const StoredBytes& stored : graph.storages()) {
+  for (const StoredBytes& stored : catalog.graph->storages()) {
     batch.add_check(stored);
     if (stored.extent.crc) {
       ++counts.checked;

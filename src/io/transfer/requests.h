@@ -8,7 +8,7 @@
 #include <variant>
 #include <vector>
 
-#include "io/catalog/graph.h"
+#include "io/catalog/catalog.h"
 #include "io/transfer/read_memo.h"
 #include "tensorsmith/checkpoint.h"
 
@@ -50,8 +50,8 @@ struct Verified {
   std::size_t checked = 0;
   std::size_t unchecked = 0;  ///< storages that have data and no checksum
 };
-/// Keeps no data.
-Verified verify_storages(const Graph& graph, ReadMemo& memo, const Progress& progress);
+/// Keeps no data. Bytes that belong to no checkpoint fail it too.
+Verified verify_catalog(const Catalog& catalog, ReadMemo& memo, const Progress& progress);
 
 /// The dtype that a tensor gets in a load that casts floating tensors to `floating`.
 DType dtype_in_load(const StoredTensor& tensor, std::optional<DType> floating);
