@@ -2,6 +2,8 @@
 #pragma once
 
 #include <memory>
+#include <optional>
+#include <set>
 #include <string>
 #include <vector>
 
@@ -43,6 +45,8 @@ struct Catalog : Parsed {
   std::vector<std::string> warnings;
   /// The one of those that tells of bytes after the checkpoint.
   std::optional<std::string> unread;
+  /// Those that have been warned of.
+  std::set<std::string> unknown_dtypes;
 };
 
 /// Fills in `tensors`, once the root is known.

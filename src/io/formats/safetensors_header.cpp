@@ -1,6 +1,7 @@
 #include "io/formats/safetensors_header.h"
 
 #include <algorithm>
+#include <charconv>
 #include <cstring>
 #include <set>
 #include <stdexcept>
@@ -18,6 +19,7 @@ struct SafetensorsEntry {
   Dims shape;
   std::uint64_t offset = 0;
   std::uint64_t size = 0;
+  std::string unknown_dtype = {};
 };
 
 struct Code {
@@ -62,6 +64,16 @@ std::optional<std::int64_t> bits_in(const Dims& shape, std::int64_t element_bits
   }
 }
 
+// A code of a later release, such as "F8_E3M4", still says how wide its elements are.
+std::optional<Code> code_named(std::string_view dtype) {
+  const Code* known = std::ranges::find(kCodes, dtype, &Code::text);
+  if (known != std::end(kCodes)) return *known;
+  std::uint8_t bits = 0;
+  dtype.remove_prefix(std::min(dtype.find_first_of("123456789"), dtype.size()));
+  std::from_chars(dtype.begin(), dtype.end(), bits);
+  return bits > 0 ? std::optional(Code{"", DType::Bits8, bits}) : std::nullopt;
+}
+
 SafetensorsEntry read_entry(JsonReader& json, std::string name) {
   const auto fail = [&](const auto&... why) {
     json.fail(text("tensor ", quoted_name(name), why...));
@@ -80,8 +92,8 @@ SafetensorsEntry read_entry(JsonReader& json, std::string name) {
     }
   });
   if (fields.size() != 3) fail(" lacks its dtype, shape or data_offsets");
-  const Code* code = std::ranges::find(kCodes, dtype, &Code::text);
-  if (code == std::end(kCodes)) fail(" has the unknown dtype ", quoted_name(dtype));
+  const std::optional<Code> code = code_named(dtype);
+  if (!code) fail(" has the unknown dtype ", quoted_name(dtype));
   if (offsets.size() != 2 || offsets[0] > offsets[1]) fail(" has bad data_offsets");
   const std::int64_t size = offsets[1] - offsets[0];
   const std::optional<std::int64_t> bits = bits_in(shape, code->bits);
@@ -90,9 +102,10 @@ SafetensorsEntry read_entry(JsonReader& json, std::string name) {
   }
   SafetensorsEntry entry{std::move(name), code->dtype, std::move(shape),
                          static_cast<std::uint64_t>(offsets[0]), static_cast<std::uint64_t>(size)};
-  if (code->bits == 4 && entry.shape.back() % 2 == 0) {
+  if (code->text.empty()) entry.unknown_dtype = dtype;
+  if (code->dtype == DType::Float4E2M1FNx2 && entry.shape.back() % 2 == 0) {
     entry.shape.back() /= 2;
-  } else if (code->bits < 8) {
+  } else if (code->bits < 8 || code->text.empty()) {
     entry.dtype = DType::Bits8;
     entry.shape = {size};
   }
@@ -173,6 +186,12 @@ Parsed read_safetensors(const File& file, Catalog& catalog) {
   Graph& graph = *catalog.graph;
   Nodes items;
   for (const SafetensorsEntry& entry : entries) {
+    if (!entry.unknown_dtype.empty() && catalog.unknown_dtypes.insert(entry.unknown_dtype).second) {
+      catalog.warnings.push_back(
+          text(source.name(), " has tensors of the unknown dtype ",
+               quoted_name(entry.unknown_dtype), ", such as ", quoted_name(entry.name),
+               "; they load as their bytes. Upgrade tensorsmith to read them"));
+    }
     StoredBytes* stored =
         graph.storage({&source, entry.offset, entry.size, "tensor " + quoted_name(entry.name)},
                       entry.dtype, "cpu");

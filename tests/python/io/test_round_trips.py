@@ -18,6 +18,7 @@ from support import (
     load_bytes,
     ours,
     random_bits,
+    records_of,
     run_python,
     saved_by_torch,
     saved_by_us,
@@ -285,3 +286,15 @@ def test_files_saved_by_version_0_1_still_open(name):
             [0, 1, 2],
             7,
         )
+
+
+def test_a_dtype_of_a_later_pytorch_costs_only_its_tensor_and_saves_back():
+    original = {"new": random_bits((3,), torch.complex32), "old": torch.ones(2)}
+    records = records_of(saved_by_torch(original))
+    records["data.pkl"] = records["data.pkl"].replace(b"\ncomplex32\n", b"\nbcomplex32\n")
+    with pytest.warns(UserWarning, match="unknown dtype torch.bcomplex32"):
+        loaded = load_bytes(zipped(records))
+    assert (type(loaded["new"]), loaded["old"].tolist()) == (ts.Opaque, [1, 1])
+    again = records_of(saved_by_us(loaded))
+    again["data.pkl"] = again["data.pkl"].replace(b"\nbcomplex32\n", b"\ncomplex32\n")
+    assert_same(torch.load(io.BytesIO(zipped(again)))["new"], original["new"])

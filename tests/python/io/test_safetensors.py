@@ -144,3 +144,11 @@ def test_a_bad_index_is_named(weight_map, message, tmp_path):
     (tmp_path / "model.index.json").write_text(json.dumps({"weight_map": weight_map}))
     with pytest.raises(ts.CheckpointError, match=message):
         ts.load(tmp_path)
+
+
+def test_a_dtype_of_a_later_release_costs_only_its_tensor():
+    content = file_of({"new": entry(0, 4, [1, 2], "F16_E6M9"), "old": entry(4, 5)}, b"12345")
+    with pytest.warns(UserWarning, match='unknown dtype "F16_E6M9", such as "new"'):
+        loaded = load_bytes(content)
+    assert (loaded["new"].dtype, bytes(loaded["new"].untyped_storage())) == (ts.bits8, b"1234")
+    assert loaded["old"].tolist() == [ord("5")]

@@ -76,15 +76,6 @@ Dims sizes_in(const Node& given) {
   return sizes;
 }
 
-DType dtype_in(const Node& node) {
-  const Global& named = *expect<Global>(node, "a dtype");
-  const std::optional<DType> dtype = dtype_named(named.name);
-  if (named.module != "torch" || !dtype) {
-    refuse("has a tensor of the unknown dtype ", shown(named.path), "; upgrade tensorsmith");
-  }
-  return *dtype;
-}
-
 // PyTorch negates lazily only what it can negate.
 void check_flags(const StoredTensor& tensor) {
   const bool is_signless = !is_numeric(tensor.dtype) || tensor.dtype == DType::Bool ||
@@ -219,6 +210,22 @@ StoredTensor* Rebuilder::view_of(const Node& storage, std::optional<DType> dtype
                        whole_number(offset));
 }
 
+// A dtype of a later PyTorch costs only its tensors, whose calls stay Objects.
+std::optional<DType> Rebuilder::dtype_in(const Node& node, const Node& data) {
+  const Global& named = *expect<Global>(node, "a dtype");
+  const std::optional<DType> dtype =
+      named.module == "torch" ? dtype_named(named.name) : std::nullopt;
+  if (dtype) return dtype;
+  kept_as_object_ = data;
+  if (catalog_.unknown_dtypes.insert(named.path).second) {
+    catalog_.warnings.push_back(text(catalog_.name, " has tensors of the unknown dtype ",
+                                     shown(named.path),
+                                     "; each loads as an Opaque, and is listed as its storage. "
+                                     "Upgrade tensorsmith to read them"));
+  }
+  return std::nullopt;
+}
+
 StoredTensor* Rebuilder::copy_of(const StoredTensor& tensor) {
   catalog_.budget.spend(tensor.shape.size());
   return graph_.add(tensor);
@@ -245,16 +252,18 @@ Node Rebuilder::typed_tensor(const Nodes& args) {
 
 // (storage, offset, shape, strides, requires_grad, hooks, dtype, metadata)
 Node Rebuilder::untyped_tensor(const Nodes& args) {
-  return with_flags(view_of(args[0], dtype_in(args[6]), args[1], args[2], args[3]), args[4],
-                    argument(args, 7));
+  const std::optional<DType> dtype = dtype_in(args[6], args[0]);
+  if (!dtype) return None();
+  return with_flags(view_of(args[0], dtype, args[1], args[2], args[3]), args[4], argument(args, 7));
 }
 
 // (dtype, shape, strides, requires_grad)
 Node Rebuilder::meta_tensor(const Nodes& args) {
+  const std::optional<DType> dtype = dtype_in(args[0], None());
+  if (!dtype) return None();
   const Dims shape = sizes_in(args[1]);
   catalog_.budget.spend(shape.size());
-  return with_flags(graph_.tensor(nullptr, dtype_in(args[0]), shape, sizes_in(args[2]), 0), args[3],
-                    None());
+  return with_flags(graph_.tensor(nullptr, *dtype, shape, sizes_in(args[2]), 0), args[3], None());
 }
 
 // A later BUILD supplies its data.
@@ -315,9 +324,10 @@ Node Rebuilder::from_other_device(const Nodes& args) {
   const Node data = array != nullptr ? array->contents : args[0];
   StoredTensor* tensor =
       with_flags(copy_of(*expect<StoredTensor>(data, "a tensor or an array")), args[3], None());
-  const DType dtype = dtype_in(args[1]);
-  if (dtype != tensor->dtype && !(is_numeric(dtype) && is_numeric(tensor->dtype))) {
-    damaged("its pickle casts a tensor of ", tensor->dtype, " to ", dtype);
+  const std::optional<DType> dtype = dtype_in(args[1], data);
+  if (!dtype) return None();
+  if (dtype != tensor->dtype && !(is_numeric(*dtype) && is_numeric(tensor->dtype))) {
+    damaged("its pickle casts a tensor of ", tensor->dtype, " to ", *dtype);
   }
   tensor->final_dtype = dtype;
   if (const std::string* device = as_text(args[2]);

@@ -23,6 +23,7 @@ class Rebuilder {
 
   StoredTensor* view_of(const Node& storage, std::optional<DType> dtype, const Node& offset,
                         const Node& shape, const Node& strides);
+  std::optional<DType> dtype_in(const Node& node, const Node& data);
   StoredTensor* copy_of(const StoredTensor& tensor);
   Node size_of(const Dims& shape);
   Node composite(Composite::Kind kind,
