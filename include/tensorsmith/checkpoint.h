@@ -21,7 +21,7 @@ using Progress = std::function<void(std::uint64_t done, std::uint64_t total)>;
 
 /// Bounds on what a file may make a load do. docs/loading.md describes them.
 struct Limits {
-  double max_depth = 200;
+  double max_depth = 240;
   double max_inflation = 100;
   double max_expansion = 16;
 };

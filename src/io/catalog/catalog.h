@@ -41,6 +41,8 @@ struct Catalog : Parsed {
   std::vector<std::shared_ptr<Source>> sources;
   /// Every tensor that the root reaches, and the elements of each storage that it holds by itself.
   std::vector<const StoredTensor*> tensors;
+  /// The size of the NumPy arrays that lie within its pickles.
+  std::uint64_t array_bytes = 0;
   /// Whatever was skipped, guessed or not understood.
   std::vector<std::string> warnings;
   /// The one of those that tells of bytes after the checkpoint.

@@ -54,6 +54,7 @@ class Budget {
   void earn(std::uint64_t bytes) {
     if (bytes > 0) left_ += limits_.max_expansion * static_cast<double>(bytes);
   }
+  void grant(double items) { left_ += items; }
   void spend(std::uint64_t items) {
     left_ -= static_cast<double>(items);
     if (left_ < 0)

@@ -242,6 +242,26 @@ def test_limits_are_stated_and_adjustable(monkeypatch):
         assert load_bytes(content)
 
 
+@pytest.mark.parametrize("protocol", [2, 5])
+def test_ordinary_files_pass_the_default_limits(protocol):
+    state = {
+        "buffer": np.zeros(10**6),
+        "ones": np.ones(10**6, "f4"),
+        "mask": torch.ones(2048, 2048).tril(),
+    }
+    records = records_of(saved_by_torch(state, pickle_protocol=protocol))
+    loaded = load_bytes(zipped(records, compression=zipfile.ZIP_DEFLATED))
+    assert [float(value.sum()) for value in loaded.values()] == [0, 10**6, 2048 * 2049 / 2]
+    nested = b"ccollections\nOrderedDict\n)RK\0" * 230 + b"N" + b"s" * 230
+    assert list(load_pickle(nested)) == [0]
+
+
+def test_only_arrays_may_inflate_a_pickle_so_far():
+    lists = zipped({"data.pkl": b"]" * 20_000_000 + b"."}, compression=zipfile.ZIP_DEFLATED)
+    with pytest.raises(ts.CheckpointError, match="max_inflation"):
+        load_bytes(lists)
+
+
 def test_inflation_is_checked_before_memory_is_taken():
     content = zipped(
         records_of(saved_by_torch(torch.zeros(300 << 20, dtype=torch.uint8))),

@@ -118,6 +118,7 @@ StoredTensor* array_as_tensor(const Object& array, Catalog& catalog) {
   }
   // Many arrays may share one string, and each would be read into memory of its own.
   catalog.budget.spend(content->bytes.size());
+  catalog.array_bytes += content->bytes.size();
   Graph& graph = *catalog.graph;
   StoredBytes* stored = graph.storage(
       {&catalog.keep(*content), 0, content->bytes.size(), "an array"}, element->dtype, "cpu");

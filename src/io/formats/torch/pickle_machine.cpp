@@ -10,6 +10,7 @@ namespace tensorsmith::detail {
 namespace {
 
 constexpr std::size_t kLongestName = 1000;
+constexpr std::uint64_t kWatchInterval = 4096;
 
 // clang-format off
 enum class Opcode : std::uint8_t {
@@ -63,7 +64,8 @@ class PickleMachine {
         rebuilder_(catalog, setting.is_embedded) {}
 
   Node run() {
-    for (;;) {
+    for (std::uint64_t count = 1;; ++count) {
+      if (count % kWatchInterval == 0 && setting_.watch) setting_.watch(count);
       const auto opcode = in_.number<Opcode>();
       if (opcode == Opcode::Stop) return pop();
       step(opcode);

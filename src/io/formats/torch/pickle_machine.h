@@ -12,6 +12,8 @@ struct PickleSetting {
   std::function<Node(const Node& identifier)> resolve = {};
   /// The pickle lies in a string of another, and so may not hold one in turn.
   bool is_embedded = false;
+  /// Told how many opcodes have run, every so often. It may refuse the file.
+  std::function<void(std::uint64_t opcodes)> watch = {};
 };
 
 /// Reads one pickle of any protocol into the catalog's graph. Nothing that it names is called.

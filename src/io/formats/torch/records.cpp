@@ -13,6 +13,9 @@ namespace {
 
 constexpr std::int64_t kNewestVersion = 10;
 constexpr double kFreePickleBytes = kMiB;
+constexpr double kFreeArrayBytes = 32 * kMiB;
+// An array's bytes are decoded, listed and copied.
+constexpr double kItemsPerArrayByte = 4;
 constexpr double kFreeInflatedBytes = 256 * kMiB;
 constexpr int kDeepestRoot = 3;
 // A record of ours, which PyTorch ignores: the keys of storages that were NumPy arrays.
@@ -46,15 +49,23 @@ class RecordReader {
   }
 
  private:
+  // How large a record may be once it is inflated, if it holds no arrays.
+  double allowance(const Extent& extent) const {
+    if (!extent.deflated_size) return static_cast<double>(extent.size);
+    return kFreePickleBytes + ratio() * static_cast<double>(*extent.deflated_size);
+  }
+  double ratio() const { return catalog_.budget.limits().max_inflation; }
+
+  void check_inflation(const Extent& extent, double size, double allowed) const {
+    if (size <= allowed) return;
+    over_limit(text("inflates ", extent.label, " to ", extent.size, " bytes"), "max_inflation",
+               ratio());
+  }
+
   std::string content(const std::string& name) const {
     const std::optional<Extent> extent = find_(name);
     if (!extent) return {};
-    const double ratio = catalog_.budget.limits().max_inflation;
-    if (extent->deflated_size && static_cast<double>(extent->size) >
-                                     kFreePickleBytes + ratio * double(*extent->deflated_size)) {
-      over_limit(text("inflates ", extent->label, " to ", extent->size, " bytes"), "max_inflation",
-                 ratio);
-    }
+    check_inflation(*extent, static_cast<double>(extent->size), allowance(*extent));
     return extent->read(catalog_.verifies);
   }
 
@@ -80,12 +91,35 @@ class RecordReader {
             }};
   }
 
+  // NumPy arrays lie within the pickle, and zeros deflate a thousandfold. So it may outgrow its
+  // allowance, if it turns out that arrays are why.
   Node unpickle(const std::string& name, StorageTable& table) {
-    std::string pickle = content(name);
+    const std::optional<Extent> found = find_(name);
+    if (!found) damaged("the record ", name, " is missing");
+    const Extent& extent = *found;
+    const auto size = static_cast<double>(extent.size);
+    const double allowed = std::min(size, allowance(extent));
+    check_inflation(
+        extent, size,
+        allowed + kFreeArrayBytes + ratio() * static_cast<double>(extent.source->size()));
+    catalog_.budget.earn(static_cast<std::uint64_t>(allowed));
+    catalog_.budget.grant(kItemsPerArrayByte * (size - allowed));
+
+    std::string pickle = extent.read(catalog_.verifies);
     MemorySource source(bytes_of(pickle), catalog_.name);
-    Cursor cursor(source, 0, catalog_.budget);
+    Budget earned_above = catalog_.budget;
+    Cursor cursor(source, 0, earned_above);
+    const std::uint64_t arrays_before = catalog_.array_bytes;
     const Node root =
-        read_pickle(cursor, catalog_, {[&](const Node& id) { return table.resolve(id); }});
+        read_pickle(cursor, catalog_,
+                    {.resolve = [&](const Node& id) { return table.resolve(id); },
+                     .watch =
+                         [&](std::uint64_t opcodes) {
+                           check_inflation(extent, static_cast<double>(opcodes), allowed);
+                         }});
+    // Before protocol 3, a byte may take two.
+    check_inflation(extent, size,
+                    allowed + 2 * static_cast<double>(catalog_.array_bytes - arrays_before));
     for (const auto& [key, stored] : table.by_key) stored->is_big_endian = is_big_endian_;
     return root;
   }
