@@ -86,12 +86,13 @@ class OpenCatalog {
   }
   void close() { state_.reset(); }
 
-  py::dict entries() const {
+  py::dict entries(bool is_former) const {
     const Catalog& all = catalog();
     const std::shared_ptr<GraphView> nodes = view();
     py::dict named;
-    for (const Entry& entry :
-         about_file(all.name, [&] { return name_tensors(all.root, all.budget); })) {
+    for (const Entry& entry : about_file(all.name, [&] {
+           return name_tensors(all.root, all.budget, is_former ? Naming::Former : Naming::Current);
+         })) {
       named[text_to_python(entry.name)] = TensorHandle{nodes, entry.tensor, entry.is_state};
     }
     return named;
@@ -247,7 +248,7 @@ void bind_catalog(py::module_& module) {
                                return messages;
                              })
       .def("root", [](Self self) { return to_python(self.catalog().root, self.view()); })
-      .def("entries", &OpenCatalog::entries)
+      .def("entries", &OpenCatalog::entries, py::kw_only(), "is_former"_a = false)
       .def("plain_values", &OpenCatalog::plain_values)
       .def("read", &OpenCatalog::read, "requests"_a, "reading"_a, py::kw_only(), "is_streamed"_a)
       .def("read_all", &OpenCatalog::read_all)

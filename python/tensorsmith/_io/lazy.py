@@ -3,7 +3,8 @@
 from __future__ import annotations
 
 import fnmatch
-from collections.abc import Iterator, Mapping
+import functools
+from collections.abc import Iterable, Iterator, Mapping
 from typing import Any, NamedTuple
 
 from .. import _core, _types
@@ -116,10 +117,16 @@ class Checkpoint(Mapping[str, Any]):
             for name, tensor in stream(self._reader, entries, self._progress)
         )
 
-    def verify(self) -> Verification:
+    def plain_values(self) -> dict[str, Any]:
+        """What lies around the tensors, such as an epoch or a path, by dotted name."""
+        self._open_entries()
+        realizer = Realizer(self._catalog, Framework(), Allowed(()))
+        return {name: realizer.run(node) for name, node in self._catalog.plain_values().items()}
+
+    def verify(self, progress: Progress = None) -> Verification:
         """Checks every checksum in one pass and keeps no data. A wrong one is a CheckpointError."""
         self._open_entries()
-        with reporting(self._progress, "checking") as report:
+        with reporting(progress or self._progress, "checking") as report:
             counts = self._catalog.verify(report)
         return Verification(counts.checked, counts.unchecked)
 
@@ -132,7 +139,7 @@ class Checkpoint(Mapping[str, Any]):
         return self._read({name: None})[name]
 
     def __contains__(self, name: object) -> bool:
-        return name in self._open_entries()
+        return name in self._open_entries() or name in self._former_entries
 
     def __iter__(self) -> Iterator[str]:
         return iter(self._open_entries())
@@ -155,24 +162,27 @@ class Checkpoint(Mapping[str, Any]):
             raise ValueError(f"{self._name} has been closed; read it inside the `with` block")
         return self._entries
 
+    @functools.cached_property
+    def _former_entries(self) -> dict[str, _core.StoredTensor]:
+        """By the names that release 0.1 listed, which still resolve."""
+        return self._catalog.entries(is_former=True)
+
     def _entry(self, name: str) -> _core.StoredTensor:
-        entry = self._open_entries().get(name)
+        entry = self._open_entries().get(name) or self._former_entries.get(name)
         if entry is None:
             raise KeyError(f"{self._name} has no tensor {name!r}; list() it to see the names")
         return entry
 
     def _matching(self, patterns: tuple[str, ...]) -> dict[str, _core.StoredTensor]:
         entries = self._open_entries()
-        chosen = set() if patterns else set(entries)
+        if not patterns:
+            return dict(entries)
+        chosen: dict[str, None] = {}
         for pattern in patterns:
-            matches = (
-                []
-                if pattern in entries
-                else [name for name in entries if fnmatch.fnmatchcase(name, pattern)]
-            )
-            chosen.update(matches or [pattern])
+            matches = [pattern] if pattern in self else _matches(pattern, entries)
+            chosen |= dict.fromkeys(matches or _matches(pattern, self._former_entries) or [pattern])
         listed = {name: entry for name, entry in entries.items() if name in chosen}
-        return listed | {name: self._entry(name) for name in sorted(chosen - listed.keys())}
+        return listed | {name: self._entry(name) for name in chosen if name not in listed}
 
     def _read(self, regions: Mapping[str, tuple[Any, ...] | None]) -> dict[str, Any]:
         entries = {name: self._entry(name) for name in regions}
@@ -183,6 +193,10 @@ class Checkpoint(Mapping[str, Any]):
             name: framework.tensor(tensor, entry, None)
             for (name, entry), tensor in zip(entries.items(), tensors, strict=True)
         }
+
+
+def _matches(pattern: str, names: Iterable[str]) -> list[str]:
+    return [name for name in names if fnmatch.fnmatchcase(name, pattern)]
 
 
 def open(

@@ -7,14 +7,42 @@ import functools
 from typing import Any
 
 from .. import _core
+from .._factories import tensor
 from .._interop import is_foreign
 from .._limits import limits
 from .._opaque import Opaque
-from .._records import Record, parts_of
+from .._records import QuantizedTensor, Record, SparseTensor, parts_of
 from .._tensor import Tensor
+from .._types import DTYPES
 
 
-def _simplify(only_state: bool, value: Any) -> Any:
+class _Renamed(collections.OrderedDict[str, Any]):
+    """Also finds tensors by the names that release 0.1 gave them."""
+
+    former: dict[str, Any]
+
+    def __missing__(self, name: str) -> Any:
+        return self.former[name]
+
+    def __reduce__(self) -> Any:
+        return collections.OrderedDict, (), None, None, iter(self.items())
+
+
+def _listed_parts(record: Record) -> dict[str, Any]:
+    """With the numbers that give it meaning as tensors, as `open` lists them."""
+    parts = parts_of(record)
+    is_packed = isinstance(record, QuantizedTensor) and record.dtype._name[-2] == "x"
+    shape = ["shape"] if is_packed or isinstance(record, SparseTensor) else []
+    for name in ("axis", "scale", "zero_point", *shape):
+        given: Any = parts.get(name)
+        numbers = given if isinstance(given, (list, tuple)) else [given]
+        if all(type(number) in (int, float) for number in numbers):
+            is_real = float in map(type, numbers)
+            parts[name] = tensor(given, dtype=DTYPES["float64" if is_real else "int64"])
+    return parts
+
+
+def _simplify(only_state: bool, is_former: bool, value: Any) -> Any:
     """`...` for a tensor, a dict, a tuple or an Opaque for what has parts, and otherwise None."""
     if isinstance(value, Tensor) or (only_state and is_foreign(value)):
         return ...
@@ -25,10 +53,20 @@ def _simplify(only_state: bool, value: Any) -> Any:
     if isinstance(value, (list, tuple, set, frozenset, collections.deque)):
         return tuple(value)
     if isinstance(value, Record):
-        return parts_of(value)
+        return parts_of(value) if is_former else _listed_parts(value)
     return vars(value) if type(value).__name__ in ("Namespace", "SimpleNamespace") else None
 
 
 def tensors_by_name(root: Any, only_state: bool = False) -> dict[str, Any]:
     """With `only_state`, a module gives just what its state_dict would."""
-    return _core.name_tensors(root, functools.partial(_simplify, only_state), only_state, limits)
+    named, former = (
+        _core.name_tensors(
+            root, functools.partial(_simplify, only_state, is_former), only_state, is_former, limits
+        )
+        for is_former in (False, True)
+    )
+    if former.keys() <= named.keys():
+        return named
+    renamed = _Renamed(named)
+    renamed.former = former
+    return renamed

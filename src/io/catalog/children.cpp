@@ -14,17 +14,24 @@ constexpr std::array<std::string_view, 3> kModuleTables = {"_parameters", "_buff
 
 class Lister {
  public:
-  Lister(bool with_atoms, Budget& budget) : with_atoms_(with_atoms), budget_(budget) {}
+  Lister(Naming naming, bool with_atoms, Budget& budget)
+      : is_former_(naming == Naming::Former), with_atoms_(with_atoms), budget_(budget) {}
 
   std::vector<Child> list(const Node& node) {
+    const Object* object = as<Object>(node);
     if (const std::optional<Nodes> items = dict_items(node, budget_)) {
       add_items(*items);
+      if (object != nullptr) add_trappings_of_dict(*object);
     } else if (const std::optional<Nodes> elements = list_elements(node, budget_)) {
       add_elements(*elements);
     } else if (const Composite* composite = as<Composite>(node)) {
-      add_items(composite->parts->items);
-    } else if (const Object* object = as<Object>(node)) {
-      add_object(*object);
+      add_items((is_former_ ? composite->parts : composite->listed)->items);
+    } else if (const StoredTensor* tensor = as<StoredTensor>(node)) {
+      add_extras(tensor->state);
+    } else if (const StorageView* view = as<StorageView>(node)) {
+      if (!is_former_ && view->elements != nullptr) add({view->elements});
+    } else if (object != nullptr) {
+      is_former_ ? add_object_as_pickled(*object) : add_object(*object);
     }
     return std::move(children_);
   }
@@ -35,8 +42,25 @@ class Lister {
     if (with_atoms_ || !is_atom(child.node)) children_.push_back(child);
   }
 
-  void add_items(const Nodes& items) {
-    for (std::size_t i = 0; i < items.size(); i += 2) add({items[i + 1], items[i]});
+  void add_items(const Nodes& items, bool is_state = true) {
+    for (std::size_t i = 0; i < items.size(); i += 2) {
+      add({items[i + 1], items[i], nullptr, is_state});
+      // A key may hold tensors too, as in an optimizer's state.
+      if (!is_former_ && !with_atoms_) add({items[i], {}, "<key>", false});
+    }
+  }
+
+  // Attributes of a tensor or a container.
+  void add_extras(const Node& state) {
+    if (!is_former_) add_items(attributes_in(state, budget_), false);
+  }
+
+  void add_trappings_of_dict(const Object& object) {
+    add_extras(object.state);
+    if (!is_former_ && path_of(object.callee) == "collections.defaultdict" &&
+        !object.args->items.empty()) {
+      add({object.args->items[0], {}, "default_factory", false});
+    }
   }
 
   void add_elements(const Nodes& elements) {
@@ -66,14 +90,18 @@ class Lister {
     }
   }
 
-  void add_object(const Object& object) {
+  // Returns whether they are a module's.
+  bool add_attributes(const Nodes& attributes) {
+    const bool is_module = value_under(attributes, "_parameters") != nullptr &&
+                           value_under(attributes, "_modules") != nullptr;
+    is_module ? add_module(attributes) : add_items(attributes);
+    return is_module;
+  }
+
+  void add_object_as_pickled(const Object& object) {
     if (numpy_maker(path_of(object.callee)) != NumpyMaker::None) return;
     const Nodes attributes = attributes_in(object.state, budget_);
-    if (value_under(attributes, "_parameters") != nullptr &&
-        value_under(attributes, "_modules") != nullptr) {
-      return add_module(attributes);
-    }
-    add_items(attributes);
+    if (add_attributes(attributes)) return;
     if (attributes.empty() && !is_none(object.state)) add({object.state, {}, "state"});
     add_items(without_repeats(object.items, budget_));
     add_elements(object.elements);
@@ -81,6 +109,79 @@ class Lister {
     if (!is_none(object.kwargs)) add({object.kwargs, {}, "kwargs"});
   }
 
+  void add_object(const Object& object) {
+    const Nodes& args = object.args->items;
+    const std::string_view maker = path_of(object.callee);
+    const bool is_wrapper = maker.starts_with("torch.") &&
+                            maker.find("._rebuild_from_type") != std::string_view::npos &&
+                            args.size() == 4;
+    const bool is_parameter = maker.starts_with("torch._utils._rebuild_parameter") && !args.empty();
+    if (is_wrapper || is_parameter) {
+      // (function, class, its arguments, state) and (data, requires_grad, hooks, state)
+      add({is_parameter ? args[0] : is_none(object.contents) ? args[2] : object.contents});
+      if (args.size() == 4) add_state(args[3]);
+    } else if (!is_none(object.contents)) {
+      add({object.contents});
+      if (as<StoredTensor>(object.contents) != nullptr) return;
+    } else if (const std::optional<Node> objects = objects_in_array(object)) {
+      const Nodes* elements = as_sequence(*objects);
+      return add({elements != nullptr && elements->size() == 1 ? elements->front() : *objects});
+    }
+    add_state(object.state);
+    add_items(without_repeats(object.items, budget_));
+    add_elements(object.elements);
+    if (!is_wrapper && !is_parameter && is_none(object.contents))
+      add_positional(args, !object.is_new);
+    if (!is_none(object.kwargs)) add({object.kwargs});
+    if (as<Global>(object.callee) == nullptr) add({object.callee});
+  }
+
+  void add_state(const Node& state) {
+    const Nodes attributes = attributes_in(state, budget_);
+    const Nodes* parts = items_if(state, Collection::Tuple);
+    if (!attributes.empty()) {
+      add_attributes(attributes);
+    } else if (!is_none(state)) {
+      add_positional(parts != nullptr ? *parts : Nodes{state}, true);
+    }
+  }
+
+  // A dict or a list of pairs, with text for every key.
+  std::optional<Nodes> named_parts(const Node& node) {
+    std::optional<Nodes> items = dict_items(node, budget_);
+    if (!items) items = items_of_pairs(node, budget_);
+    if (!items || items->empty()) return std::nullopt;
+    for (std::size_t i = 0; i < items->size(); i += 2) {
+      if (as_text((*items)[i]) == nullptr) return std::nullopt;
+    }
+    return items;
+  }
+
+  // The parts that an object gave pickle in place of attributes. A single one is the object, and a
+  // single dict among several holds its attributes. The rest are numbered, as a named tuple's are.
+  void add_positional(const Nodes& parts, bool may_hold_attributes) {
+    budget_.spend(parts.size());
+    std::size_t holder = parts.size();
+    Nodes attributes;
+    for (std::size_t i = 0; i < parts.size() && (may_hold_attributes || parts.size() == 1); ++i) {
+      std::optional<Nodes> found = named_parts(parts[i]);
+      if (!found) continue;
+      if (!attributes.empty()) return add_elements(parts);
+      holder = i;
+      attributes = *std::move(found);
+    }
+    for (std::size_t i = 0; i < parts.size(); ++i) {
+      if (i == holder) {
+        add_attributes(attributes);
+        if (const Object* object = as<Object>(parts[i])) add_trappings_of_dict(*object);
+      } else {
+        add({parts[i],
+             parts.size() > 1 ? std::optional<Node>(static_cast<std::int64_t>(i)) : std::nullopt});
+      }
+    }
+  }
+
+  bool is_former_;
   bool with_atoms_;
   Budget& budget_;
   std::vector<Child> children_;
@@ -88,8 +189,8 @@ class Lister {
 
 }  // namespace
 
-std::vector<Child> children_of(const Node& node, bool with_atoms, Budget& budget) {
-  return Lister(with_atoms, budget).list(node);
+std::vector<Child> children_of(const Node& node, Naming naming, bool with_atoms, Budget& budget) {
+  return Lister(naming, with_atoms, budget).list(node);
 }
 
 }  // namespace tensorsmith::detail

@@ -1,7 +1,7 @@
 // What lies within a node, under the keys that dotted names are made of.
 #pragma once
 
-#include <string>
+#include <optional>
 #include <vector>
 
 #include "io/catalog/faults.h"
@@ -9,14 +9,21 @@
 
 namespace tensorsmith::detail {
 
+enum class Naming : std::uint8_t {
+  Current,
+  /// Release 0.1 reached less, and named parts by how they were pickled, as in "w.args.3.data".
+  Former,
+};
+
 struct Child {
   Node node;
-  Node key = {};
-  const char* label = nullptr;  ///< in place of a key
-  bool is_state = true;         ///< false for what a module's state_dict leaves out
+  /// With neither a key nor a label, it has its parent's name.
+  std::optional<Node> key = std::nullopt;
+  const char* label = nullptr;
+  bool is_state = true;  ///< false for what a state_dict leaves out
 };
 
 /// Without `with_atoms`, None, numbers and strings are left out.
-std::vector<Child> children_of(const Node& node, bool with_atoms, Budget& budget);
+std::vector<Child> children_of(const Node& node, Naming naming, bool with_atoms, Budget& budget);
 
 }  // namespace tensorsmith::detail

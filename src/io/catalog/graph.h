@@ -69,7 +69,8 @@ struct Object {
 struct Composite {
   enum Kind : std::uint8_t { Quantized, Sparse, Nested };
   Kind kind;
-  Collection* parts;  ///< a dict
+  Collection* parts;   ///< a dict
+  Collection* listed;  ///< the same, with the numbers that give it meaning as tensors
 };
 
 /// One storage of a file.
@@ -79,6 +80,7 @@ struct StoredBytes {
   std::string location;
   std::size_t number = 0;  ///< its place among the checkpoint's storages
   bool is_big_endian = false;
+  bool is_in_pickle = false;                   ///< and so under the pickle's checksum
   bool is_array = false;                       ///< saved by us from a NumPy array
   std::optional<Extent> guard = std::nullopt;  ///< checked whenever the storage is read
 };

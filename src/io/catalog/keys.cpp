@@ -48,6 +48,7 @@ std::string spell_object(const Object& key) {
 }  // namespace
 
 bool is_plain_value(const Object& object) {
+  if (!is_none(object.contents) || objects_in_array(object)) return false;
   return is_plain_class(as<Global>(object.callee)) ||
          numpy_maker(path_of(object.callee)) != NumpyMaker::None;
 }

@@ -198,7 +198,7 @@ Verified verify_catalog(const Catalog& catalog, ReadMemo& memo, const Progress& 
     batch.add_check(stored);
     if (stored.extent.crc) {
       ++counts.checked;
-    } else if (stored.extent.size > 0) {
+    } else if (stored.extent.size > 0 && !stored.is_in_pickle) {
       ++counts.unchecked;
     }
   }

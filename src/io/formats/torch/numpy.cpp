@@ -122,9 +122,16 @@ StoredTensor* array_as_tensor(const Object& array, Catalog& catalog) {
   Graph& graph = *catalog.graph;
   StoredBytes* stored = graph.storage(
       {&catalog.keep(*content), 0, content->bytes.size(), "an array"}, element->dtype, "cpu");
+  stored->is_in_pickle = true;
   stored->is_big_endian = element->is_big_endian;
   const StorageView whole{stored, element->dtype, 0, stored->extent.size};
   return graph.tensor(&whole, element->dtype, layout.sizes(), layout.strides(), 0);
+}
+
+std::optional<Node> objects_in_array(const Object& array) {
+  const std::optional<ArrayParts> parts = parts_of(array);
+  if (!parts || items_if(parts->content, Collection::List) == nullptr) return std::nullopt;
+  return parts->content;
 }
 
 std::optional<NumpyScalar> numpy_scalar(const Object& scalar) {

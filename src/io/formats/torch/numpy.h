@@ -13,6 +13,8 @@ NumpyMaker numpy_maker(std::string_view path);
 
 /// A tensor over the bytes in the pickle, or null.
 StoredTensor* array_as_tensor(const Object& array, Catalog& catalog);
+/// What an array of Python objects holds: a list of them.
+std::optional<Node> objects_in_array(const Object& array);
 
 struct NumpyScalar {
   DType dtype;

@@ -1,6 +1,7 @@
 #include "io/formats/torch/rebuild.h"
 
 #include <algorithm>
+#include <bit>
 #include <unordered_map>
 #include <utility>
 
@@ -59,10 +60,15 @@ bool is_among(std::span<const std::string_view> names, const Node& node) {
   return named != nullptr && named->module == "torch" && std::ranges::count(names, named->name) > 0;
 }
 
-Dims sizes_in(const Node& given) {
+// The items of a list, a tuple or a torch.Size.
+const Nodes* items_of_size(const Node& given) {
   const bool is_size =
       class_of(given) == "torch.Size" && as<Object>(given)->args->items.size() == 1;
-  const Nodes* items = as_sequence(is_size ? as<Object>(given)->args->items[0] : given);
+  return as_sequence(is_size ? as<Object>(given)->args->items[0] : given);
+}
+
+Dims sizes_in(const Node& given) {
+  const Nodes* items = items_of_size(given);
   const auto is_integer = [](const Node& item) {
     return std::holds_alternative<std::int64_t>(item);
   };
@@ -237,11 +243,45 @@ Node Rebuilder::size_of(const Dims& shape) {
   return graph_.add(Object{graph_.global("torch", "Size"), graph_.tuple({sizes})});
 }
 
+// A number or a list of them, in float64 or int64. Anything else is returned as it is.
+Node Rebuilder::numbers_as_tensor(const Node& given) {
+  const Nodes* list = items_of_size(given);
+  const std::span<const Node> numbers = list != nullptr ? std::span(*list) : std::span(&given, 1);
+  catalog_.budget.spend(numbers.size());
+  const auto is_real = [](const Node& number) { return std::holds_alternative<double>(number); };
+  const bool has_reals = std::ranges::any_of(numbers, is_real);
+  std::string bytes;
+  for (const Node& number : numbers) {
+    const auto* integer = std::get_if<std::int64_t>(&number);
+    if (integer == nullptr && !is_real(number)) return given;
+    const double real =
+        integer != nullptr ? static_cast<double>(*integer) : std::get<double>(number);
+    const std::int64_t bits = has_reals ? std::bit_cast<std::int64_t>(real) : *integer;
+    bytes.append(reinterpret_cast<const char*>(&bits), sizeof bits);
+  }
+  const String& content = *graph_.add(String{String::Binary, std::move(bytes)});
+  StoredBytes* stored =
+      graph_.storage({&catalog_.keep(content), 0, content.bytes.size(), "numbers"},
+                     has_reals ? DType::Float64 : DType::Int64, "cpu");
+  stored->is_in_pickle = true;
+  StoredTensor* tensor =
+      graph_.tensor(stored, list != nullptr ? Dims{std::ssize(numbers)} : Dims{});
+  tensor->keeps_dtype = true;
+  return tensor;
+}
+
 Node Rebuilder::composite(Composite::Kind kind,
-                          std::initializer_list<std::pair<std::string_view, Node>> parts) {
-  Nodes items;
-  for (const auto& [name, part] : parts) items.insert(items.end(), {graph_.text(name), part});
-  return graph_.add(Composite{kind, graph_.dict(std::move(items))});
+                          std::initializer_list<std::pair<std::string_view, Node>> parts,
+                          std::initializer_list<std::string_view> meaningful) {
+  Composite made{kind, graph_.dict({}), graph_.dict({})};
+  for (const auto& [name, part] : parts) {
+    const Node key = graph_.text(name);
+    const bool is_meaningful = std::ranges::count(meaningful, name) > 0;
+    made.parts->items.insert(made.parts->items.end(), {key, part});
+    made.listed->items.insert(made.listed->items.end(),
+                              {key, is_meaningful ? numbers_as_tensor(part) : part});
+  }
+  return graph_.add(made);
 }
 
 // (storage, offset, shape, strides, requires_grad, hooks, metadata)
@@ -358,7 +398,8 @@ Node Rebuilder::sparse(const Nodes& args) {
                     {"is_coalesced", argument(data, count + 2)},
                     {"layout", args[0]},
                     {"shape", size_of(sizes_in(data[count + 1]))},
-                    {"values", data[count]}});
+                    {"values", data[count]}},
+                   {"shape"});
 }
 
 // (storage, offset, shape, strides, (scheme, scale, zero_point, axis), requires_grad, hooks)
@@ -384,13 +425,15 @@ Node Rebuilder::quantized(const Nodes& args) {
   for (const Node& parameter : {scheme[1], scheme[2]}) {
     if (StoredTensor* tensor = as<StoredTensor>(parameter)) tensor->keeps_dtype = true;
   }
-  return composite(Composite::Quantized, {{"axis", argument(scheme, 3)},
-                                          {"data", data},
-                                          {"dtype", graph_.global("torch", name(view->dtype))},
-                                          {"qscheme", scheme[0]},
-                                          {"scale", scheme[1]},
-                                          {"shape", size_of(shape)},
-                                          {"zero_point", scheme[2]}});
+  return composite(Composite::Quantized,
+                   {{"axis", argument(scheme, 3)},
+                    {"data", data},
+                    {"dtype", graph_.global("torch", name(view->dtype))},
+                    {"qscheme", scheme[0]},
+                    {"scale", scheme[1]},
+                    {"shape", size_of(shape)},
+                    {"zero_point", scheme[2]}},
+                   {"axis", "scale", "zero_point", kind->packing > 1 ? "shape" : ""});
 }
 
 Node Rebuilder::nested(const Nodes& args) {

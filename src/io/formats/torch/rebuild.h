@@ -26,8 +26,12 @@ class Rebuilder {
   std::optional<DType> dtype_in(const Node& node, const Node& data);
   StoredTensor* copy_of(const StoredTensor& tensor);
   Node size_of(const Dims& shape);
+  Node numbers_as_tensor(const Node& numbers);
+  /// The parts that are named in `meaningful` are listed as tensors, even if they are plain
+  /// numbers.
   Node composite(Composite::Kind kind,
-                 std::initializer_list<std::pair<std::string_view, Node>> parts);
+                 std::initializer_list<std::pair<std::string_view, Node>> parts,
+                 std::initializer_list<std::string_view> meaningful = {});
 
   // The functions. Each has as many arguments as its row of the table allows.
   Node typed_tensor(const Nodes& args);
