@@ -27,11 +27,13 @@ struct Reading {
   bool mmap;
   py::object progress;
   py::object warn_unverified;
+  py::object warn;
   py::object note_failure;
 
   ReadOptions options(bool verify, Sharing sharing) const {
     ReadOptions made{verify, mmap, sharing, reporting_to(progress)};
     made.warn_unverified = telling(warn_unverified);
+    made.warn = telling(warn);
     made.note_failure = telling(note_failure);
     if (place.is_none()) return made;
     made.place = [this](const Storage& filled, std::string_view location) {
@@ -159,13 +161,31 @@ class OpenCatalog {
   struct State {
     std::vector<Tensor> read(const std::vector<TensorRequest>& requests, const Reading& reading,
                              Sharing sharing) {
-      const ReadOptions options = reading.options(catalog->verifies, sharing);
+      ReadOptions options = reading.options(catalog->verifies, sharing);
+      options.name_of = [this](const StoredTensor& tensor) { return name_of(tensor); };
       const WithoutGil released;
       return read_tensors(requests, memo, options);
     }
 
+    // A load names its tensors only if it has something to say of them.
+    std::string name_of(const StoredTensor& tensor) {
+      std::call_once(named, [&] {
+        try {
+          for (Entry& entry : name_tensors(catalog->root, catalog->budget))
+            names.emplace(entry.tensor, std::move(entry.name));
+        } catch (const Refusal&) {
+          names.clear();  // There are too many ways to them, so their records must do.
+        }
+      });
+      const auto found = names.find(&tensor);
+      return found != names.end() && !found->second.empty() ? found->second
+                                                            : tensor.stored()->extent.label;
+    }
+
     std::shared_ptr<const Catalog> catalog;
     ReadMemo memo;
+    std::once_flag named;
+    std::unordered_map<const StoredTensor*, std::string> names;
   };
 
   explicit OpenCatalog(std::shared_ptr<const Catalog> catalog) : state_(std::make_shared<State>()) {
@@ -196,9 +216,9 @@ void bind_requests(py::module_& module) {
            "dtype"_a = py::none());
   py::class_<Reading>(module, "Reading")
       .def(py::init<py::object, py::object, std::optional<DType>, bool, py::object, py::object,
-                    py::object>(),
+                    py::object, py::object>(),
            py::kw_only(), "device_for"_a, "place"_a, "dtype"_a, "mmap"_a, "progress"_a,
-           "warn_unverified"_a, "note_failure"_a);
+           "warn_unverified"_a, "warn"_a = py::none(), "note_failure"_a);
   py::class_<Verified>(module, "Verified")
       .def_readonly("checked", &Verified::checked)
       .def_readonly("unchecked", &Verified::unchecked);

@@ -292,6 +292,7 @@ class Reading:
         mmap: bool,
         progress: _Report,
         warn_unverified: Callable[[str], object] | None,
+        warn: Callable[[str], object] | None = None,
         note_failure: Callable[[str], object] | None,
     ) -> None: ...
 

@@ -132,6 +132,7 @@ std::vector<Tensor> Checkpoint::read(const std::vector<Request>& requests,
                         {.verify = contents_->catalog->verifies,
                          .progress = progress,
                          .warn_unverified = contents_->warn,
+                         .warn = contents_->warn,
                          .note_failure = [&](const std::string& note) { undefined = note; }});
   } catch (const std::filesystem::filesystem_error& failure) {
     if (undefined.empty()) throw;

@@ -1,8 +1,10 @@
 from __future__ import annotations
 
+import functools
 from collections.abc import Iterable
 from typing import Any
 
+from .. import _core
 from .catalog import consuming
 from .frameworks.choice import default_location, framework_named
 from .objects.allowed import Allowed
@@ -11,6 +13,10 @@ from .placement import MapLocation
 from .progress import Progress
 from .reader import Reader, floating_dtype
 from .sources import FileLike
+
+
+def _cast_array(reader: Reader, array: _core.StoredTensor) -> Any:
+    return reader.read([_core.Request("", array)], None)[0].numpy()
 
 
 def load(
@@ -44,4 +50,6 @@ def load(
             catalog, fallback if map_location is None else map_location, cast, bool(mmap)
         )
         realizer = Realizer(catalog, framework_named(framework), allowed, reader.read_all(progress))
+        if cast is not None:
+            realizer.cast_array = functools.partial(_cast_array, Reader(catalog, "cpu", cast))
         return realizer.run(catalog.root())

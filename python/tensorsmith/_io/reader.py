@@ -67,6 +67,7 @@ class Reader:
                     mmap=self._mmap,
                     progress=report,
                     warn_unverified=lambda message: tell(message, UnverifiedReadWarning),
+                    warn=lambda message: tell(message, UserWarning),
                     note_failure=notes.append,
                 )
         except BaseException as failure:

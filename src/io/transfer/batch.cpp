@@ -25,13 +25,15 @@ Dims slowest_first(const Layout& layout) {
 }
 
 // For a layout with no repeats, whose slowest dimension is first.
-ReadRange range_of(const StoredBytes& stored, const Layout& source, DType saved, DType landing) {
+ReadRange range_of(const StoredBytes& stored, const Layout& source, DType saved, DType landing,
+                   Peak& peak) {
   const std::uint64_t width = itemsize(saved);
   ReadRange range{.extent = &stored.extent,
                   .start = source.offset() * width,
                   .size = source.numel() * width,
                   .swap_width = swap_width(stored, saved)};
   if (landing != saved) range.cast = {saved, landing};
+  if (can_destroy(saved, landing)) range.peak = &peak;
   if (!source.is_contiguous()) range.picks = {Layout(source.sizes(), source.strides(), 0), width};
   return range;
 }
@@ -66,7 +68,8 @@ void Batch::add_step(const StoredBytes& stored, Step step) {
   if (!added.needs_inflating && !added.range.picks) use.runs.push_back(&added.range);
 }
 
-void Batch::add_storage(const StoredBytes& stored, DType saved, DType landing, const Storage& out) {
+void Batch::add_storage(const StoredBytes& stored, DType saved, DType landing, const Storage& out,
+                        PiecewisePeaks* peaks) {
   ReadRange range{.extent = &stored.extent,
                   .size = static_cast<std::uint64_t>(out.nbytes()),
                   .memory = &out.memory(),
@@ -75,32 +78,42 @@ void Batch::add_storage(const StoredBytes& stored, DType saved, DType landing, c
     range.cast = {saved, landing};
     range.size = range.size / itemsize(landing) * itemsize(saved);
   }
-  add_step(stored, {std::move(range)});
   add_check(stored);
+  if (peaks == nullptr) return add_step(stored, {std::move(range)});
+  const std::vector<std::uint64_t>& cuts = peaks->cuts();
+  for (std::size_t i = 0; i + 1 < cuts.size(); ++i) {
+    ReadRange piece = range;
+    piece.start = cuts[i];
+    piece.size = cuts[i + 1] - cuts[i];
+    piece.memory_offset = range.destination(cuts[i]);
+    piece.peak = &peaks->piece(i);
+    add_step(stored, {std::move(piece)});
+  }
 }
 
-void Batch::add_overlap(const StoredTensor& tensor, const Overlap& overlap, bool keeps_order) {
+void Batch::add_overlap(const StoredTensor& tensor, const Overlap& overlap, bool keeps_order,
+                        Peak& peak) {
   const Dims order = slowest_first(overlap.source);
   const Layout source = overlap.source.permuted(order);
   const Tensor out = overlap.destination.permute(order);
   if (keeps_order || !out.is_contiguous() || tensor.conj || tensor.neg ||
       landing_dtype(tensor, out.dtype()) != out.dtype() || without_repeats(source) != source) {
-    return add_detours(tensor, *overlap.stored, source, out);
+    return add_detours(tensor, *overlap.stored, source, out, peak);
   }
-  ReadRange range = range_of(*overlap.stored, source, tensor.dtype, out.dtype());
+  ReadRange range = range_of(*overlap.stored, source, tensor.dtype, out.dtype(), peak);
   range.memory = &out.storage().memory();
   range.memory_offset = out.storage_offset() * itemsize(out.dtype());
   add_step(*overlap.stored, {std::move(range)});
 }
 
 void Batch::add_detours(const StoredTensor& tensor, const StoredBytes& stored, const Layout& source,
-                        const Tensor& destination) {
+                        const Tensor& destination, Peak& peak) {
   const DType landing = landing_dtype(tensor, destination.dtype());
   const Layout distinct = without_repeats(source);
   const std::int64_t most = kDetourSize / itemsize(landing);
   if (distinct.numel() <= most) {
     return add_step(stored,
-                    {range_of(stored, distinct, tensor.dtype, landing),
+                    {range_of(stored, distinct, tensor.dtype, landing, peak),
                      Detour{distinct.sizes(), landing, {tensor.conj, tensor.neg}, destination}});
   }
   std::int64_t dim = 0;
@@ -110,7 +123,7 @@ void Batch::add_detours(const StoredTensor& tensor, const StoredBytes& stored, c
   for (std::int64_t start = 0; start < size; start += rows) {
     const std::int64_t count = std::min(rows, size - start);
     add_detours(tensor, stored, source.sliced(dim, start, count, 1),
-                destination.narrow(dim, start, count));
+                destination.narrow(dim, start, count), peak);
   }
 }
 

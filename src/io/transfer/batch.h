@@ -23,10 +23,12 @@ class Batch {
  public:
   Batch(ReadMemo& memo, bool verify) : memo_(memo), verify_(verify) {}
 
-  /// Fills all of `out` from the start of a storage.
-  void add_storage(const StoredBytes& stored, DType saved, DType landing, const Storage& out);
+  /// Fills all of `out` from the start of a storage, in the pieces of `peaks` if it is given.
+  void add_storage(const StoredBytes& stored, DType saved, DType landing, const Storage& out,
+                   PiecewisePeaks* peaks);
   /// Copies into any view. With `keeps_order`, it lands after those that were added before it.
-  void add_overlap(const StoredTensor& tensor, const Overlap& overlap, bool keeps_order);
+  void add_overlap(const StoredTensor& tensor, const Overlap& overlap, bool keeps_order,
+                   Peak& peak);
   /// Has a storage verified, reading whatever else of it that takes.
   void add_check(const StoredBytes& stored);
 
@@ -69,7 +71,7 @@ class Batch {
   Use& use_of(const StoredBytes& stored);
   void add_step(const StoredBytes& stored, Step step);
   void add_detours(const StoredTensor& tensor, const StoredBytes& stored, const Layout& source,
-                   const Tensor& destination);
+                   const Tensor& destination, Peak& peak);
   void plan_sum(Use& use);
   std::size_t run_pass(std::span<const Step* const> steps, const Progress& progress,
                        std::uint64_t& done);

@@ -20,9 +20,17 @@ Tensor all_of(const Storage& storage, DType dtype) {
 
 }  // namespace
 
-void NewMemory::add(const TensorRequest& request, Layout layout) {
+void NewMemory::add(const TensorRequest& request, Layout layout, Peak& peak) {
   wanted_.push_back(
-      {&request, std::move(layout), request.dtype.value_or(request.tensor->saved_dtype())});
+      {&request, std::move(layout), request.dtype.value_or(request.tensor->saved_dtype()), &peak});
+}
+
+// The bytes of its storage that a shared tensor lies among.
+std::pair<std::uint64_t, std::uint64_t> NewMemory::span_of(const Wanted& wanted) {
+  const std::int64_t width = itemsize(wanted.request->tensor->dtype);
+  if (wanted.layout.numel() == 0) return {0, 0};
+  return {wanted.layout.offset() * width,
+          (wanted.layout.offset() + wanted.layout.extent()) * width};
 }
 
 // `needed` is how many of its storage's bytes all the whole tensors want.
@@ -82,7 +90,7 @@ void NewMemory::allocate_own(Wanted& wanted, Batch& batch) {
   for (const Overlap& overlap : tensor.is_one_chunk()
                                     ? std::vector<Overlap>{{tensor.stored(), source, out}}
                                     : overlaps(tensor, request.region, out)) {
-    batch.add_overlap(tensor, overlap, false);
+    batch.add_overlap(tensor, overlap, false, *wanted.peak);
     if (options_.sharing != Sharing::WhereCheap) batch.add_check(*overlap.stored);
   }
 }
@@ -115,6 +123,22 @@ void NewMemory::map_where_possible() {
   }
 }
 
+void NewMemory::allocate_shared(Holding& holding, Batch& batch) {
+  const auto [saved, landing] = holding.cast.value_or(std::pair(holding.widest, holding.widest));
+  const auto size = static_cast<std::int64_t>(holding.stored->extent.size);
+  const std::int64_t count = size / itemsize(saved);
+  holding.storage = Storage(
+      holding.cast ? checked_mul(count, itemsize(landing)) : size - size % holding.swap_width,
+      holding.device);
+  if (holding.device.type() == DeviceType::Meta) return;
+  if (!holding.cuts.empty()) {
+    holding.cuts.insert(holding.cuts.end(),
+                        {0, static_cast<std::uint64_t>(count * itemsize(saved))});
+    holding.peaks = std::make_unique<PiecewisePeaks>(std::move(holding.cuts));
+  }
+  batch.add_storage(*holding.stored, saved, landing, *holding.storage, holding.peaks.get());
+}
+
 void NewMemory::allocate(Batch& batch) {
   std::unordered_map<const StoredBytes*, std::uint64_t> needed;
   for (const Wanted& wanted : wanted_) {
@@ -127,7 +151,10 @@ void NewMemory::allocate(Batch& batch) {
     const auto found = needed.find(wanted.request->tensor->stored());
     wanted.is_shared = shares(wanted, found != needed.end() ? found->second : 0);
     if (wanted.is_shared) {
-      wanted.holding = &shared_holding(wanted);
+      Holding& holding = *(wanted.holding = &shared_holding(wanted));
+      if (!holding.cast || !can_destroy(holding.cast->first, holding.cast->second)) continue;
+      const auto [begin, end] = span_of(wanted);
+      holding.cuts.insert(holding.cuts.end(), {begin, end});
     } else {
       allocate_own(wanted, batch);
     }
@@ -138,20 +165,10 @@ void NewMemory::allocate(Batch& batch) {
   }
   if (options_.mmap) map_where_possible();
   for (Holding* holding : whole) {
-    const StoredBytes& stored = *holding->stored;
     if (holding->storage) {
-      batch.add_check(stored);
-      continue;
-    }
-    const auto [saved, landing] =
-        holding->cast.value_or(std::pair(holding->widest, holding->widest));
-    const auto size = static_cast<std::int64_t>(stored.extent.size);
-    holding->storage =
-        Storage(holding->cast ? checked_mul(size / itemsize(saved), itemsize(landing))
-                              : size - size % holding->swap_width,
-                holding->device);
-    if (holding->device.type() != DeviceType::Meta) {
-      batch.add_storage(stored, saved, landing, *holding->storage);
+      batch.add_check(*holding->stored);
+    } else {
+      allocate_shared(*holding, batch);
     }
   }
 }
@@ -180,6 +197,10 @@ std::vector<Tensor> NewMemory::finish() {
   tensors.reserve(wanted_.size());
   for (Wanted& wanted : wanted_) {
     Holding& holding = *wanted.holding;
+    if (holding.peaks) {
+      const auto [begin, end] = span_of(wanted);
+      wanted.peak->raise_to(holding.peaks->between(begin, end));
+    }
     tensors.emplace_back(wanted.is_shared ? derive(holding, *wanted.request->tensor, wanted.dtype)
                                           : *holding.storage,
                          wanted.dtype, std::move(wanted.layout));

@@ -15,7 +15,7 @@ class NewMemory {
   explicit NewMemory(const ReadOptions& options) : options_(options) {}
 
   /// `layout` is the region's in the file, if the tensor is one chunk, and row-major if not.
-  void add(const TensorRequest& request, Layout layout);
+  void add(const TensorRequest& request, Layout layout, Peak& peak);
   /// Takes the memory, and adds what fills it to the batch.
   void allocate(Batch& batch);
   /// Once the batch has run: the tensors, in the order in which they were added.
@@ -37,18 +37,24 @@ class NewMemory {
     DType widest = DType::UInt8;  ///< of the tensors that view it
     std::optional<Storage> storage = std::nullopt;
     std::vector<Derived> derived = {};
+    std::vector<std::uint64_t> cuts =
+        {};  ///< where its tensors begin and end, if a cast is watched
+    std::unique_ptr<PiecewisePeaks> peaks = nullptr;
   };
   struct Wanted {
     const TensorRequest* request;
     Layout layout;
     DType dtype;
+    Peak* peak;
     Holding* holding = nullptr;
     bool is_shared = false;
   };
 
+  static std::pair<std::uint64_t, std::uint64_t> span_of(const Wanted& wanted);
   bool shares(const Wanted& wanted, std::uint64_t needed) const;
   Holding& shared_holding(const Wanted& wanted);
   void allocate_own(Wanted& wanted, Batch& batch);
+  static void allocate_shared(Holding& holding, Batch& batch);
   void map_where_possible();
   static Storage derive(Holding& holding, const StoredTensor& tensor, DType dtype);
 

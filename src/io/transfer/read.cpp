@@ -6,6 +6,7 @@
 #include "core/dtypes.h"
 #include "core/parallel.h"
 #include "host/cast.h"
+#include "host/magnitude.h"
 #include "io/bytes/crc32.h"
 #include "io/bytes/inflater.h"
 #include "io/transfer/picker.h"
@@ -105,6 +106,10 @@ class Reader {
         if (range.sum != nullptr) crc = extend_crc(crc, part);
       }
       swap_bytes(in, range.swap_width);
+      if (range.peak != nullptr) {
+        range.peak->raise_to(host::largest_finite(in.data(), kernel_type(range.cast->from),
+                                                  size / itemsize(range.cast->from)));
+      }
       if (range.cast) {
         host::cast_dense(out.data(), kernel_type(range.cast->to), in.data(),
                          kernel_type(range.cast->from), size / itemsize(range.cast->from));

@@ -1,6 +1,7 @@
 #include "io/transfer/requests.h"
 
 #include <algorithm>
+#include <map>
 #include <set>
 #include <stdexcept>
 
@@ -105,6 +106,29 @@ void warn_of_unverified(Requests requests, const Batch& batch, const ReadOptions
   }
 }
 
+void warn_of_losses(Requests requests, const std::vector<Tensor>& tensors,
+                    const std::vector<Peak>& peaks, const ReadOptions& options) {
+  std::map<std::pair<DType, Loss>, std::string> victims;
+  for (std::size_t i = 0; i < requests.size(); ++i) {
+    if (peaks[i].value() == 0) continue;
+    const Loss loss = loss_in_cast(peaks[i].value(), tensors[i].dtype());
+    if (loss == Loss::None) continue;
+    const TensorRequest& request = requests[i];
+    std::string& names = victims[{tensors[i].dtype(), loss}];
+    names += names.empty() ? "" : ", ";
+    names += request.name.empty() && options.name_of
+                 ? '\'' + shown(options.name_of(*request.tensor)) + '\''
+                 : subject(request);
+  }
+  for (const auto& [cast, names] : victims) {
+    options.warn(text("the cast to ", cast.first,
+                      cast.second == Loss::Overflow
+                          ? " turned finite values into Inf, NaN or its own largest in "
+                          : " left only zeros in ",
+                      names, "; use a dtype of a wider range, or read those without a cast"));
+  }
+}
+
 // Empty if no existing view is affected.
 template <typename Predicate>
 std::string undefined_views(Requests requests, const Predicate& is_affected) {
@@ -160,10 +184,12 @@ void run(Batch& batch, Requests requests, const ReadOptions& options) {
 std::vector<Tensor> read_tensors(Requests requests, ReadMemo& memo, const ReadOptions& options) {
   Batch batch(memo, options.verify);
   NewMemory memory(options);
+  std::vector<Peak> peaks(requests.size());
   for (const TensorRequest& request : requests) {
     Layout layout = layout_of(request);
     check_request(request, layout);
-    if (view_in(request) == nullptr) memory.add(request, std::move(layout));
+    if (view_in(request) == nullptr)
+      memory.add(request, std::move(layout), peaks[&request - requests.data()]);
   }
   memory.allocate(batch);
   const std::vector<bool> entangled = find_entangled(requests);
@@ -171,7 +197,7 @@ std::vector<Tensor> read_tensors(Requests requests, ReadMemo& memo, const ReadOp
     const TensorRequest& request = requests[i];
     if (view_in(request) == nullptr) continue;
     for (const Overlap& overlap : overlaps(*request.tensor, request.region, *view_in(request))) {
-      batch.add_overlap(*request.tensor, overlap, entangled[i]);
+      batch.add_overlap(*request.tensor, overlap, entangled[i], peaks[i]);
       if (request.region.empty() || options.sharing == Sharing::Never)
         batch.add_check(*overlap.stored);
     }
@@ -187,6 +213,7 @@ std::vector<Tensor> read_tensors(Requests requests, ReadMemo& memo, const ReadOp
   for (const TensorRequest& request : requests) {
     tensors.push_back(view_in(request) != nullptr ? Tensor(*view_in(request)) : std::move(*next++));
   }
+  if (options.warn) warn_of_losses(requests, tensors, peaks, options);
   return tensors;
 }
 
@@ -209,7 +236,8 @@ Verified verify_catalog(const Catalog& catalog, ReadMemo& memo, const Progress& 
 
 DType dtype_in_load(const StoredTensor& tensor, std::optional<DType> floating) {
   const DType saved = tensor.saved_dtype();
-  const bool is_cast = is_floating_point(saved) && is_numeric(saved) && !tensor.keeps_dtype;
+  const bool is_cast = is_floating_point(saved) && is_numeric(saved) && !tensor.keeps_dtype &&
+                       saved != DType::Float8E8M0FNU;
   return is_cast ? floating.value_or(saved) : saved;
 }
 

@@ -38,6 +38,10 @@ struct ReadOptions {
   /// Sees each new storage once it is filled, and returns the one to use.
   std::function<Storage(const Storage& filled, std::string_view location)> place = {};
   std::function<void(const std::string& message)> warn_unverified = {};
+  /// Told of casts that destroyed values.
+  std::function<void(const std::string& message)> warn = {};
+  /// For requests that have no name.
+  std::function<std::string(const StoredTensor& tensor)> name_of = {};
   /// Told which views a failure has left undefined, if its message cannot say so.
   std::function<void(const std::string& message)> note_failure = {};
 };
@@ -53,7 +57,8 @@ struct Verified {
 /// Keeps no data. Bytes that belong to no checkpoint fail it too.
 Verified verify_catalog(const Catalog& catalog, ReadMemo& memo, const Progress& progress);
 
-/// The dtype that a tensor gets in a load that casts floating tensors to `floating`.
+/// The dtype that a tensor gets in a load that casts floating tensors to `floating`. Scales keep
+/// theirs, as they need all of their range.
 DType dtype_in_load(const StoredTensor& tensor, std::optional<DType> floating);
 
 }  // namespace tensorsmith::detail

@@ -11,6 +11,7 @@
 
 #include "io/bytes/extent.h"
 #include "io/bytes/sink.h"
+#include "io/transfer/cast_losses.h"
 #include "io/transfer/job.h"
 #include "tensorsmith/dtype.h"
 #include "tensorsmith/layout.h"
@@ -40,6 +41,7 @@ struct ReadRange {
   std::uint32_t swap_width = 1;  ///< reverses each group of this many bytes
   std::optional<Cast> cast = std::nullopt;
   std::optional<Picks> picks = std::nullopt;
+  Peak* peak = nullptr;  ///< watches a cast
 
   Source& source() const { return *extent->source; }
   std::uint64_t offset() const { return extent->offset + start; }

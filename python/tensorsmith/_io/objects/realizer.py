@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import sys
 from collections.abc import Callable
 from typing import Any
@@ -52,7 +53,10 @@ class Realizer:
         self._hasher = Hasher(self._budget, allowed)
         self._made: dict[int, Any] = {}
         self._depth = 0
+        self._objects_open = 0
         self.foreign_names: set[str] = set()
+        # Reads a floating NumPy array with the load's dtype.
+        self.cast_array: Callable[[StoredTensor], Any] | None = None
 
     def run(self, root: Any) -> Any:
         try:
@@ -154,13 +158,18 @@ class Realizer:
         callee = node.callee
         is_named = type(callee) is Node and callee.kind == "global"
         path = ".".join(named_by(callee)) if is_named else ""
+        if path not in self._allowed:
+            with contextlib.suppress(NotPlain):
+                return (
+                    self._container(path, node) if path in CONTAINERS else self._value(path, node)
+                )
+        self._objects_open += 1
         if path in self._allowed:
-            return self._allowed.build(node, path, self.realize, self._remember)
-        try:
-            return self._container(path, node) if path in CONTAINERS else self._value(path, node)
-        except NotPlain:
-            pass
-        return self._opaque(node, is_named)
+            made = self._allowed.build(node, path, self.realize, self._remember)
+        else:
+            made = self._opaque(node, is_named)
+        self._objects_open -= 1
+        return made
 
     def _charged(self, args: tuple[Any, ...]) -> tuple[Any, ...]:
         sized = (str, bytes, bytearray, list, tuple, dict)
@@ -174,6 +183,10 @@ class Realizer:
         if node.items or node.elements or node.kwargs is not None:
             raise NotPlain
         if path in _NUMPY:
+            # An object's own arrays stay as its class expects them.
+            array = node.contents if self.cast_array and not self._objects_open else None
+            if self.cast_array and array is not None and array.dtype.is_floating_point:
+                return self.cast_array(array)
             from . import numpy_objects
 
             return numpy_objects.build(
