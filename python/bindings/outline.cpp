@@ -86,11 +86,11 @@ class Outline {
       as<Collection>(node)->items = nodes_in(value);
       return;
     }
-    object->args = graph_.tuple(nodes_in(value.attr("args")));
-    object->kwargs = graph_.dict(nodes_in(value.attr("kwargs")));
-    object->state = node_for(value.attr("state"));
+    object->args = graph_.tuple(nodes_in(value.attr("_opaque_args")));
+    object->kwargs = graph_.dict(nodes_in(value.attr("_opaque_kwargs")));
+    object->state = node_for(value.attr("_opaque_state"));
     object->items = nodes_in(value.attr("_items"));
-    object->elements = nodes_in(value.attr("elements"));
+    object->elements = nodes_in(value.attr("_opaque_elements"));
   }
 
   py::handle simplify_;

@@ -8,8 +8,8 @@ from typing import Any
 
 from .. import _core
 from .._limits import limits
+from .._warnings import warn
 from .archives.kinds import explain
-from .faults import warn
 from .sources import FileLike, as_path, is_pipe, is_seekable, source_of_pipe, source_of_stream
 
 

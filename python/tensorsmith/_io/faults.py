@@ -3,15 +3,10 @@
 from __future__ import annotations
 
 import contextlib
-import os
-import sys
-import warnings
 from collections.abc import Iterator
 
 from .._core import CheckpointError
 from .._limits import limits
-
-_PACKAGE = os.path.dirname(os.path.dirname(__file__)) + os.sep
 
 
 class Damaged(Exception):
@@ -47,14 +42,6 @@ def checked_by(library: str, what: str, *refusals: type[Exception]) -> Iterator[
         yield
     except refusals as refusal:
         raise Damaged(f"{library} refuses {what} in it ({shown(str(refusal))})") from refusal
-
-
-def warn(message: str, category: type[Warning] = UserWarning) -> None:
-    """At the line that called this package."""
-    frame, level = sys._getframe(), 1
-    while frame.f_back is not None and frame.f_code.co_filename.startswith(_PACKAGE):
-        frame, level = frame.f_back, level + 1
-    warnings.warn(message, category, stacklevel=level)
 
 
 def printable(text: str) -> str:

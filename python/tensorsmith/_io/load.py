@@ -5,7 +5,9 @@ from collections.abc import Iterable
 from typing import Any
 
 from .. import _core
+from .._warnings import warn
 from .catalog import consuming
+from .faults import shown
 from .frameworks.choice import default_location, framework_named
 from .objects.allowed import Allowed
 from .objects.realizer import Realizer
@@ -17,6 +19,19 @@ from .sources import FileLike
 
 def _cast_array(reader: Reader, array: _core.StoredTensor) -> Any:
     return reader.read([_core.Request("", array)], None)[0].numpy()
+
+
+def _warn_of_losses(realizer: Realizer, framework: str | None) -> None:
+    if classes := sorted(map(shown, realizer.dropped_classes)):
+        warn(
+            f"tensors of a subclass are loaded as plain ones; to get {', '.join(classes)}, "
+            f"load with framework='torch' and allow={classes}"
+        )
+    if attributes := sorted(map(shown, realizer.dropped_attributes)):
+        warn(
+            f"{framework}'s arrays cannot keep the attributes {attributes} that tensors have in the "
+            "file; load with no framework to get them"
+        )
 
 
 def load(
@@ -52,4 +67,8 @@ def load(
         realizer = Realizer(catalog, framework_named(framework), allowed, reader.read_all(progress))
         if cast is not None:
             realizer.cast_array = functools.partial(_cast_array, Reader(catalog, "cpu", cast))
-        return realizer.run(catalog.root())
+        loaded = realizer.run(catalog.root())
+    _warn_of_losses(realizer, framework)
+    for doubt in allowed.doubts(realizer.foreign_names):
+        warn(doubt)
+    return loaded

@@ -7,8 +7,9 @@ from typing import TYPE_CHECKING, Any
 
 from .. import _core
 from .._types import DTYPES
+from .._warnings import warn
 from .catalog import consuming
-from .faults import printable, shown, warn
+from .faults import printable, shown
 from .frameworks.targets import Target, targets_in
 from .progress import Progress
 from .reader import Reader, add_note

@@ -7,7 +7,8 @@ from collections.abc import Callable, Iterator, Sequence
 
 from .. import _core, _types
 from .._tensor import Tensor
-from .faults import printable, warn
+from .._warnings import warn
+from .faults import printable
 from .placement import MapLocation, Placement
 from .progress import Progress, reporting
 

@@ -8,7 +8,7 @@ from collections.abc import Iterator
 
 from .. import _core
 from .._tensor import Tensor
-from .faults import warn
+from .._warnings import warn
 from .progress import Progress, reporting
 from .reader import Reader
 

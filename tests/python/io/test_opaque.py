@@ -1,6 +1,10 @@
 """Classes that a file names: inert by default, real when allowed."""
 
+import collections
+import enum
+import fractions
 import io
+import operator
 
 import numpy as np
 import pytest
@@ -28,7 +32,9 @@ def test_unknown_objects_can_be_read_and_save_back(protocol):
     loaded = load_bytes(saved_by_torch(zoo(), pickle_protocol=protocol))
     assert all(type(item) is ts.Opaque for item in loaded)
     config, _, mapping, stack, slotted, *_, function = loaded
-    assert (config.name, config.attributes["name"], config.itself is config) == (
+    with pytest.warns(UserWarning, match="`.name` of .* hides the object's"):
+        name = config.name
+    assert (name, config.attributes["name"], config.itself is config) == (
         "samples.Config",
         "net",
         True,
@@ -80,7 +86,115 @@ def test_a_whole_module_has_its_state_dict_names_and_saves_back():
 
 def test_a_tensor_subclass_loads_as_a_tensor_and_saves_back():
     content = saved_by_torch(torch.arange(3.0).as_subclass(Tagged))
-    loaded = load_bytes(content)
+    with pytest.warns(UserWarning, match=r"plain ones.*allow=\['samples.Tagged'\]"):
+        loaded = load_bytes(content)
     assert loaded.tolist() == [0, 1, 2]
     assert type(torch.load(io.BytesIO(saved_by_us(loaded)), weights_only=False)) is Tagged
     assert type(load_bytes(content, framework="torch", allow=[Tagged])) is Tagged
+
+
+class Activation(str, enum.Enum):
+    RELU = "relu"
+
+
+class Level(enum.IntEnum):
+    OFF = 0
+
+
+class Switch:
+    def __init__(self, on):
+        self.on = on
+
+    def __bool__(self):
+        return self.on
+
+
+Pair = collections.namedtuple("Pair", "left right")
+SUBJECTS = [
+    Activation.RELU,
+    Level.OFF,
+    Pair(1, 2),
+    Switch(False),
+    fractions.Fraction(0),
+    collections.UserDict(a=1),
+    collections.UserList(),
+    AttributeDict(),
+    AttributeDict(a=1),
+    Stack([1, 2]),
+    Config("net"),
+    torch.nn.Sequential(torch.nn.ReLU()),
+    torch.nn.Sequential(),
+    torch.nn.ReLU,
+]
+OTHERS = ["relu", 0, (1, 2), [1, 2], [], {"a": 1}, {}, None, torch.nn.ReLU, Config("net")]
+QUESTIONS = [
+    bool,
+    len,
+    int,
+    lambda subject: len(list(subject)),
+    lambda subject: subject < 1,
+    lambda subject: subject in ("relu", 0),
+    lambda subject: {"relu": 1, 0: 2, (1, 2): 3}.get(subject),
+    *(lambda subject, other=other: subject == other for other in OTHERS),
+    *(lambda subject, other=other: operator.ne(other, subject) for other in OTHERS),
+]
+
+
+@pytest.mark.parametrize("real", SUBJECTS, ids=repr)
+def test_an_opaque_answers_as_the_real_object_or_says_what_to_allow(real, recwarn):
+    opaque, twin = (load_bytes(saved_by_torch(real)) for _ in range(2))
+    assert type(opaque) is ts.Opaque
+    real_twin = torch.load(io.BytesIO(saved_by_torch(real)), weights_only=False)
+    questions = [*QUESTIONS, lambda it: it == (twin if it is opaque else real_twin)]
+    if isinstance(real, collections.abc.Mapping):
+        questions += dict, lambda subject: list(subject.items())
+    for number, ask in enumerate(questions):
+        try:
+            wanted = ask(real)
+        except TypeError:
+            continue
+        recwarn.clear()
+        try:
+            assert ask(opaque) == wanted or "allow=" in str(recwarn.pop().message), number
+        except TypeError as refusal:
+            assert "allow=[" in str(refusal), number
+
+
+def test_opaque_keys_with_one_value_stay_apart_and_save_back():
+    original = [{Level.OFF: 1}, {Activation.RELU: 2, "other": 3}]
+    loaded = load_bytes(saved_by_torch(original))
+    assert torch.load(io.BytesIO(saved_by_us(loaded)), weights_only=False) == original
+    with pytest.raises(TypeError, match="allow=.*Activation"):
+        loaded[1].get("relu")
+    assert list(load_bytes(saved_by_torch({Colour.RED: "colour", 1: "one"})).values()) == [
+        "colour",
+        "one",
+    ]
+
+
+@pytest.mark.parametrize(
+    ("entry", "message"),
+    [
+        ("Config", "but the file names 'samples.Config'"),
+        ((Config, "__main__.Config"), "but the file names 'samples.Config'"),
+        ("torch.nn.Linear", "no file can match"),
+        ("samples.Confg", "no file can match"),
+        ("no_such_package.Thing", "no file can match"),
+    ],
+)
+def test_an_allow_entry_that_cannot_match_warns(entry, message):
+    with pytest.warns(UserWarning, match=message):
+        load_bytes(saved_by_torch(Config("net")), allow=[entry])
+
+
+@pytest.mark.filterwarnings("error")
+def test_sound_entries_that_a_file_does_not_need_are_no_mistake():
+    entries = [Config, Stack, "samples.Colour", "torch.nn.modules.linear.Linear", "this.s"]
+    assert load_bytes(saved_by_torch(Config("net")), allow=entries) == Config("net")
+
+
+def test_attributes_that_a_framework_cannot_keep_are_named():
+    tensor = torch.ones(2)
+    tensor.scale = torch.ones(1)
+    with pytest.warns(UserWarning, match=r"cannot keep the attributes \['scale'\]"):
+        load_bytes(saved_by_torch(tensor), framework="numpy")

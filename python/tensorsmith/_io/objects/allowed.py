@@ -3,8 +3,9 @@
 from __future__ import annotations
 
 import functools
-import importlib
-from collections.abc import Callable, Iterable
+import importlib.util
+import sys
+from collections.abc import Callable, Iterable, Iterator
 from typing import Any
 
 from ..._core import Node
@@ -17,6 +18,7 @@ class Allowed(dict[str, Any]):
 
     def __init__(self, given: Iterable[Any]) -> None:
         self._built: set[type] = set()
+        self._used: set[str] = set()
         for entry in [given] if isinstance(given, (str, type)) else given:
             if isinstance(entry, str):
                 self[entry] = None
@@ -31,9 +33,25 @@ class Allowed(dict[str, Any]):
 
     def resolve(self, module: str, name: str) -> Any:
         path = f"{module}.{name}"
+        self._used.add(path)
         if self[path] is None:
             self[path] = functools.reduce(getattr, name.split("."), importlib.import_module(module))
         return self[path]
+
+    def doubts(self, foreign_names: set[str]) -> Iterator[str]:
+        """About entries that were not used, and look like mistakes. Nothing is imported."""
+        for path in sorted(self.keys() - self._used):
+            ending = "." + path.rpartition(".")[2]
+            if similar := sorted(name for name in foreign_names if name.endswith(ending)):
+                yield (
+                    f"allow= has {path!r}, but the file names '{shown(similar[0])}'; "
+                    "give that name, or a pair of the class and that name"
+                )
+            elif self[path] is None and not _could_be_pickled(path):
+                yield (
+                    f"allow= has {path!r}, which no file can match; give the class itself, "
+                    "or its full name in the module that defines it"
+                )
 
     def has_built(self, kind: type) -> bool:
         return kind in self._built
@@ -53,6 +71,20 @@ class Allowed(dict[str, Any]):
         made = callee.__new__(callee, *args, **kwargs) if node.is_new else callee(*args)
         self._built.add(type(made))
         return _complete(remember(node, made), node, path, args, realize)
+
+
+def _could_be_pickled(path: str) -> bool:
+    top, *inner = path.split(".")
+    if not inner or not all(part.isidentifier() for part in (top, *inner)):
+        return False
+    if top not in sys.modules:
+        return importlib.util.find_spec(top) is not None
+    found: Any = sys.modules[top]
+    for part in inner:
+        if part not in getattr(found, "__dict__", ()):
+            return hasattr(found, "__path__")  # It may be in a module that is not imported yet.
+        found = vars(found)[part]
+    return f"{getattr(found, '__module__', '')}.{getattr(found, '__qualname__', '')}" == path
 
 
 def _complete(made: Any, node: Node, path: str, args: Any, realize: Callable[[Any], Any]) -> Any:

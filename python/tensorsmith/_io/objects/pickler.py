@@ -303,31 +303,31 @@ class Pickler(_PythonPickler):  # type: ignore[misc]
             self._save_name(obj)
             return
         with self._inside():
-            if obj.kwargs:
+            if obj._opaque_kwargs:
                 self.save(self._named("copyreg", "__newobj_ex__"))
-                self.save((obj._callee, obj.args, obj.kwargs))
+                self.save((obj._callee, obj._opaque_args, obj._opaque_kwargs))
             else:
                 self.save(obj._callee)
-                self.save(obj.args)
-            self.write(pickle.NEWOBJ if obj._is_new and not obj.kwargs else pickle.REDUCE)
+                self.save(obj._opaque_args)
+            self.write(pickle.NEWOBJ if obj._is_new and not obj._opaque_kwargs else pickle.REDUCE)
             if id(obj) in self.memo:  # by a cycle through its arguments
                 self.write(pickle.POP + self.get(self.memo[id(obj)][0]))
                 return
             self.memoize(obj)
-            for element in obj.elements:
+            for element in obj._opaque_elements:
                 self.save(element)
                 self.write(pickle.APPEND)
-            for key, value in obj.items():
+            for key, value in obj._items.items():
                 self.save(key)
                 self.save(value)
                 self.write(pickle.SETITEM)
-            if obj.state is not None:
-                self.save(obj.state)
+            if obj._opaque_state is not None:
+                self.save(obj._opaque_state)
                 self.write(pickle.BUILD)
 
     def _save_name(self, obj: Opaque) -> None:
         module, name = obj._path
-        if "\n" in obj.name:
+        if "\n" in module + name:
             raise ValueError(f"{obj!r} cannot be saved, as its name has a line break")
         outer, dot, inner = name.rpartition(".")
         if dot:

@@ -31,6 +31,8 @@ _NUMPY = {"numpy.dtype": "dtype"} | {
         ("numeric", "_frombuffer"),
     )
 }
+# What nn.Buffer sets on a tensor.
+_BUFFER_MARKS = {"_is_buffer", "persistent"}
 # More than any kind of node takes for one level.
 _FRAMES_PER_LEVEL = 8
 
@@ -55,6 +57,9 @@ class Realizer:
         self._depth = 0
         self._objects_open = 0
         self.foreign_names: set[str] = set()
+        # The subclasses and the attributes that tensors had in the file, and do not have now.
+        self.dropped_classes: set[str] = set()
+        self.dropped_attributes: set[str] = set()
         # Reads a floating NumPy array with the load's dtype.
         self.cast_array: Callable[[StoredTensor], Any] | None = None
 
@@ -137,8 +142,19 @@ class Realizer:
         if self._tensors is None:
             return node
         made = self._framework.tensor(self._tensors[node.identity], node, subclass)
-        if not is_plain and node.state is not None and self._framework.keeps_attributes:
-            self._set_attributes(self._remember(node, made), self.realize(node.state))
+        if is_plain:
+            return made
+        if subclass is not None and type(made) is not subclass:
+            self.dropped_classes.add(".".join(named_by(node.subclass)))
+        if node.state is not None:
+            self._remember(node, made)
+            state = self.realize(node.state)
+            if self._framework.keeps_attributes:
+                self._set_attributes(made, state)
+            else:
+                names = {name for name in attributes_in(state) if isinstance(name, str)}
+                self._budget.spend(len(attributes_in(state)))
+                self.dropped_attributes |= names - _BUFFER_MARKS
         return made
 
     def _storage(self, node: Node) -> Any:
@@ -238,14 +254,14 @@ class Realizer:
         elif not callable(made._callee):
             raise Damaged("its pickle calls something that is not a class or a function")
         made._is_new = node.is_new
-        made.args = self.realize(node.args)
-        self._budget.spend(len(made.args))
+        made._opaque_args = self.realize(node.args)
+        self._budget.spend(len(made._opaque_args))
         if node.kwargs is not None:
-            made.kwargs = self.realize(node.kwargs)
-            if type(made.kwargs) is not dict:
+            made._opaque_kwargs = self.realize(node.kwargs)
+            if type(made._opaque_kwargs) is not dict:
                 raise Damaged("its pickle makes a call whose keywords are not a dict")
-        made.state = self.realize(node.state)
-        made.elements = list(map(self.realize, node.elements))
+        made._opaque_state = self.realize(node.state)
+        made._opaque_elements = list(map(self.realize, node.elements))
         self._hasher.fill(made._items, list(map(self.realize, node.items)))
         return made
 
