@@ -219,7 +219,7 @@ class Opaque:
         )
         return kind == self._path or wraps_it or isinstance(other, _CONTAINERS)
 
-    def _contents(self, question: str) -> Any:
+    def _contents(self, question: str) -> list[Any] | dict[Any, Any]:
         contents = self._opaque_elements or self._items
         if not contents and (self._opaque_args or self._opaque_state is not None):
             raise self._unknown(question)

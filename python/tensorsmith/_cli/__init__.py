@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import argparse
+import functools
 import os
 import sys
 import warnings
@@ -54,7 +55,9 @@ def main(argv: Sequence[str] | None = None) -> int:
         sys.stdout.reconfigure(errors="backslashreplace")
     try:
         with warnings.catch_warnings():
-            warnings.showwarning = lambda message, *_: say(f"warning: {message}")
+            say_once = functools.cache(say)
+            warnings.simplefilter("always", UserWarning)
+            warnings.showwarning = lambda message, *_: say_once(f"warning: {message}")
             status = int(arguments.run(arguments))
         sys.stdout.flush()
     except BrokenPipeError:

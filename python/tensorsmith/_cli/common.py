@@ -2,8 +2,11 @@
 
 from __future__ import annotations
 
+import contextlib
 import sys
+import warnings
 from collections.abc import Iterable, Iterator
+from typing import Any
 
 import tensorsmith as ts
 
@@ -43,9 +46,12 @@ def bytes_in(checkpoint: ts.Checkpoint, name: str) -> int:
     return described.shape.numel() * described.dtype.itemsize
 
 
-def check_checksums(file: str) -> tuple[int, int]:
-    with ts.open(file, progress=True) as checkpoint:
-        return checkpoint.verify()
+@contextlib.contextmanager
+def opened(file: str, **options: Any) -> Iterator[ts.Checkpoint]:
+    """For commands that check every checksum first, and so need not hear of partial reads."""
+    with ts.open(file, **options) as checkpoint, warnings.catch_warnings():
+        warnings.simplefilter("ignore", ts.UnverifiedReadWarning)
+        yield checkpoint
 
 
 def with_progress(checkpoint: ts.Checkpoint, names: Iterable[str], activity: str) -> Iterator[str]:

@@ -1,4 +1,4 @@
-"""Compare the tensors of two checkpoints, of any formats."""
+"""Compare the tensors and values of two checkpoints, of any formats."""
 
 from __future__ import annotations
 
@@ -9,13 +9,15 @@ import tensorsmith as ts
 
 from .common import (
     as_reals,
-    check_checksums,
     dtype_name,
     holds_numbers,
+    opened,
     pieces,
     printable,
+    say,
     with_progress,
 )
+from .values import difference, summarised
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -58,20 +60,34 @@ def _differences(first: ts.Checkpoint, second: ts.Checkpoint, name: str, atol: f
     return found
 
 
+def _compare_values(
+    first: ts.Checkpoint, second: ts.Checkpoint, arguments: argparse.Namespace
+) -> list[str]:
+    a, b = first.plain_values(), second.plain_values()
+    for file, own, other in ((arguments.first, a, b), (arguments.second, b, a)):
+        if alone := [name for name in own if name not in other]:
+            say(f"not compared, as only {file} has them: {summarised(alone)}")
+    found = {name: difference(a[name], b[name], arguments.atol) for name in a if name in b}
+    return [f"{name}: {how}" for name, how in found.items() if how is not None]
+
+
 def run(arguments: argparse.Namespace) -> int:
-    for file in (arguments.first, arguments.second):
-        check_checksums(file)
-    with (
-        ts.open(arguments.first, verify=False) as first,
-        ts.open(arguments.second, verify=False) as second,
-    ):
-        lines = [f"{name}: only in {arguments.first}" for name in first if name not in second]
-        lines += [f"{name}: only in {arguments.second}" for name in second if name not in first]
-        shared = [name for name in first if name in second]
+    with opened(arguments.first) as first, opened(arguments.second) as second:
+        first.verify(progress=True)
+        second.verify(progress=True)
+        a, b = dict.fromkeys(first), dict.fromkeys(second)
+        tensors = [f"{name}: only in {arguments.first}" for name in a if name not in b]
+        tensors += [f"{name}: only in {arguments.second}" for name in b if name not in a]
+        shared = [name for name in a if name in b]
         for name in with_progress(first, shared, "comparing"):
             if found := _differences(first, second, name, arguments.atol):
-                lines.append(f"{name}: {'; '.join(found)}")
-    for line in lines:
+                tensors.append(f"{name}: {'; '.join(found)}")
+        values = _compare_values(first, second, arguments)
+    for line in (*tensors, *values):
         print(printable(line))
-    print(f"{len(lines)} tensors differ" if lines else f"All {len(shared)} tensors match")
-    return int(bool(lines))
+    if not a and not b:
+        print("FAILED: neither file holds a tensor")
+        return 1
+    summary = f"{len(tensors)} tensors differ" if tensors else f"All {len(shared)} tensors match"
+    print(f"{summary}; {len(values)} other values differ" if values else summary)
+    return int(bool(tensors or values))

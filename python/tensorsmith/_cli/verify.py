@@ -6,7 +6,8 @@ import argparse
 
 import tensorsmith as ts
 
-from .common import as_reals, check_checksums, pieces, printable, with_progress
+from .common import as_reals, opened, pieces, printable, with_progress
+from .values import count_nans
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -32,8 +33,9 @@ def _findings(tensor: ts.Tensor) -> list[str]:
 
 def run(arguments: argparse.Namespace) -> int:
     try:
-        checked, unchecked = check_checksums(arguments.file)
-        with ts.open(arguments.file, verify=False) as checkpoint:
+        with opened(arguments.file) as checkpoint:
+            checked, unchecked = checkpoint.verify(progress=True)
+            nans = {name: count_nans(value) for name, value in checkpoint.plain_values().items()}
             described = {name: checkpoint.get_slice(name) for name in checkpoint}
             names = [
                 name
@@ -50,8 +52,14 @@ def run(arguments: argparse.Namespace) -> int:
     for name, found in findings.items():
         if found:
             print(printable(f"{name}: {', '.join(found)}"))
+    for name, count in nans.items():
+        if count:
+            print(printable(f"{name}: {count} NaN"))
+    if not findings:
+        print("FAILED: it holds no tensor with data")
+        return 1
     zero = sum(found == ["all zero"] for found in findings.values())
-    not_finite = sum(map(bool, findings.values())) - zero
+    not_finite = sum(map(bool, findings.values())) - zero + sum(map(bool, nans.values()))
     failed = not_finite > 0 or (zero > 0 and (arguments.strict or zero == len(findings)))
     print(
         f"{'FAILED' if failed else 'OK'}: {len(findings)} tensors, {not_finite} not finite, "

@@ -29,8 +29,8 @@ def _warn_of_losses(realizer: Realizer, framework: str | None) -> None:
         )
     if attributes := sorted(map(shown, realizer.dropped_attributes)):
         warn(
-            f"{framework}'s arrays cannot keep the attributes {attributes} that tensors have in the "
-            "file; load with no framework to get them"
+            f"{framework}'s arrays cannot keep the attributes {attributes} that tensors have "
+            "in the file; load with no framework to get them"
         )
 
 

@@ -46,7 +46,7 @@ class Lister {
     for (std::size_t i = 0; i < items.size(); i += 2) {
       add({items[i + 1], items[i], nullptr, is_state});
       // A key may hold tensors too, as in an optimizer's state.
-      if (!is_former_ && !with_atoms_) add({items[i], {}, "<key>", false});
+      if (!is_former_ && !is_atom(items[i])) add({items[i], {}, "<key>", false});
     }
   }
 

@@ -2,7 +2,9 @@ import json
 import os
 import subprocess
 import sys
+import threading
 
+import numpy as np
 import pytest
 import safetensors.torch
 import tensorsmith as ts
@@ -155,3 +157,43 @@ def test_doctor_passes_and_can_fail(command, monkeypatch):
     monkeypatch.setattr(ts.Tensor, "exp", lambda self: self + len(calls.append(1) or calls))
     calls = []
     assert "element-wise      FAILED" in command("doctor", status=1)
+
+
+def test_finding_no_tensors_is_never_success(command, path):
+    torch.save({"epoch": 1}, path)
+    assert "no tensor" in command("verify", path, status=1)
+    assert "neither file holds a tensor" in command("diff", path, path, status=1)
+    assert "no tensor" in command("convert", path, path.with_name("out.safetensors"), status=2)
+    assert list(path.parent.iterdir()) == [path]
+
+
+def test_what_is_not_carried_over_compared_or_cast_is_named(command, path):
+    other = path.with_name("out.safetensors")
+    state = {"w": WEIGHT, "losses": [0.5] * 999, "config": Config("net", np.ones(1))}
+    torch.save(state, path)
+    assert "not carried over: losses.*, config.name\n" in command("convert", path, other)
+    assert f"only {path} has them: losses.*, config.name\n" in command("diff", path, other)
+    said = command("convert", path, other.with_suffix(".pt"), "--dtype=float16")
+    assert "an object's own arrays: config.weights\n" in said
+    torch.save(state | {"config": Config("other", np.ones(1))}, other)
+    assert "config.name: 'net' against 'other'" in command("diff", path, other, status=1)
+
+
+@pytest.mark.filterwarnings("ignore::DeprecationWarning")
+def test_convert_writes_a_torchscript_modules_state_dict(command, path):
+    model = torch.nn.Sequential(torch.nn.Linear(2, 2))
+    torch.jit.script(model).save(path)
+    assert "code is not carried over" in command("convert", path, path.with_name("state.pt"))
+    model.load_state_dict(torch.load(path.with_name("state.pt"), weights_only=True))
+    assert "lose its code" in command("convert", path, path, status=2)
+    assert_same(torch.jit.load(path)(WEIGHT.T), model(WEIGHT.T))
+
+
+def test_commands_read_a_pipe(command, path, tmp_path):
+    torch.save({"w": WEIGHT}, path)
+    os.mkfifo(pipe := tmp_path / "pipe")
+    for arguments in (["verify", pipe], ["diff", pipe, path], ["convert", pipe, path]):
+        writer = threading.Thread(target=pipe.write_bytes, args=[path.read_bytes()])
+        writer.start()
+        command(*arguments)
+        writer.join()

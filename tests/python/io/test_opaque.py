@@ -115,7 +115,7 @@ SUBJECTS = [
     Level.OFF,
     Pair(1, 2),
     Switch(False),
-    fractions.Fraction(0),
+    fractions.Fraction(1, 3),
     collections.UserDict(a=1),
     collections.UserList(),
     AttributeDict(),
@@ -131,16 +131,16 @@ QUESTIONS = [
     bool,
     len,
     int,
-    lambda subject: len(list(subject)),
+    lambda subject: sum(1 for _ in subject),
     lambda subject: subject < 1,
     lambda subject: subject in ("relu", 0),
-    lambda subject: {"relu": 1, 0: 2, (1, 2): 3}.get(subject),
+    {"relu": 1, 0: 2, (1, 2): 3}.get,
     *(lambda subject, other=other: subject == other for other in OTHERS),
     *(lambda subject, other=other: operator.ne(other, subject) for other in OTHERS),
 ]
 
 
-@pytest.mark.parametrize("real", SUBJECTS, ids=repr)
+@pytest.mark.parametrize("real", SUBJECTS, ids=lambda real: type(real).__name__)
 def test_an_opaque_answers_as_the_real_object_or_says_what_to_allow(real, recwarn):
     opaque, twin = (load_bytes(saved_by_torch(real)) for _ in range(2))
     assert type(opaque) is ts.Opaque
@@ -151,7 +151,7 @@ def test_an_opaque_answers_as_the_real_object_or_says_what_to_allow(real, recwar
     for number, ask in enumerate(questions):
         try:
             wanted = ask(real)
-        except TypeError:
+        except (TypeError, ValueError):
             continue
         recwarn.clear()
         try:

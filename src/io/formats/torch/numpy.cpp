@@ -55,6 +55,8 @@ std::optional<Dims> counts_in(const Node& node) {
 }
 
 const String* content_of(const Node& node) {
+  static const String kEmpty{String::Binary, {}};  // Before protocol 3, that is a call.
+  if (class_of(node) == "builtins.bytes" && as<Object>(node)->args->items.empty()) return &kEmpty;
   const String* content = as<String>(node);
   return content != nullptr && content->kind != String::Integer ? content : nullptr;
 }
