@@ -16,5 +16,9 @@ add_compile_options($<$<COMPILE_LANG_AND_ID:CXX,GNU>:-Wno-restrict>)
 if(TENSORSMITH_SANITIZE)
   add_compile_options("$<${host_code}:-fsanitize=${TENSORSMITH_SANITIZE}>"
                       "$<${host_code}:-fno-sanitize-recover=all;-fno-omit-frame-pointer>")
+  if(TENSORSMITH_SANITIZE MATCHES fuzzer)
+    # atheris's runtime lacks these checks.
+    add_compile_options("$<${host_code}:-fno-sanitize=function,vptr>")
+  endif()
   add_link_options(-fsanitize=${TENSORSMITH_SANITIZE})
 endif()

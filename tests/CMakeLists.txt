@@ -1,5 +1,6 @@
 add_subdirectory(staged_device)
 add_subdirectory(cpp)
+add_subdirectory(fuzz)
 if(TENSORSMITH_SANITIZE)
   return()
 endif()

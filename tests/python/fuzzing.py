@@ -53,6 +53,8 @@ SEEDS = [
     SHARD_INDEX + INDEX.read_bytes(),
     # Small files, in which most changes reach the part that they are there for.
     *(WHOLE_FILE + saved_by_torch(part, legacy=True) for part in RICH[2][:6] + RICH[3]),
+    *(WHOLE_FILE + saved_by_torch(part) for part in RICH[2][6:]),
+    WHOLE_FILE + saved_by_torch(torch.nn.Sequential(torch.nn.Linear(1, 1)), legacy=True),
     *(WHOLE_FILE + pickle.dumps(value, 4) for value in STANDARD_VALUES),
 ]
 
@@ -68,8 +70,13 @@ def attempt(data):
         ts.open(INDEX if kind == SHARD_INDEX else io.BytesIO(content)) as lazy,
     ):
         lazy.load()
+        lazy.plain_values()
     try:
-        ts.load(INDEX if kind == SHARD_INDEX else io.BytesIO(content), "cpu")
+        ts.load(
+            INDEX if kind == SHARD_INDEX else io.BytesIO(content),
+            "cpu",
+            dtype=ts.float16 if len(data) % 2 else None,
+        )
     except ts.CheckpointError:
         return "refused"
     return "loaded"
@@ -109,7 +116,7 @@ if __name__ == "__main__":
         (corpus / f"seed{number}").write_bytes(seed)
         attempt(seed)
     for name, module in list(sys.modules.items()):
-        if name.startswith("tensorsmith._io."):
+        if name.startswith(("tensorsmith._io.", "tensorsmith._opaque")):
             for owner in (
                 module,
                 *(value for value in vars(module).values() if isinstance(value, type)),

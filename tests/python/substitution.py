@@ -61,7 +61,7 @@ def try_everywhere():
     for content in itertools.chain.from_iterable(map(files, COSTLY.values())):
         faulthandler.dump_traceback_later(20, exit=True)
         with contextlib.suppress(ts.CheckpointError):
-            ts.open(io.BytesIO(content)).close()
+            ts.open(io.BytesIO(content)).plain_values()
         try:
             load_bytes(content, "cpu", framework="torch")
             outcomes["loaded"] += 1
