@@ -1,6 +1,7 @@
 // Sinks, and writing to them.
 #include "casters.h"
 
+#include "io/bytes/atomic_file.h"
 #include "io/formats/safetensors_save.h"
 #include "io/transfer/serializer.h"
 

@@ -5,6 +5,7 @@
 #include <fstream>
 #include <random>
 
+#include "io/bytes/atomic_file.h"
 #include "io/bytes/file_source.h"
 #include "io/transfer/serializer.h"
 #include "support.h"

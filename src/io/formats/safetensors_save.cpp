@@ -5,6 +5,7 @@
 #include <set>
 
 #include "core/checked.h"
+#include "io/bytes/atomic_file.h"
 #include "io/formats/shard_index.h"
 #include "io/transfer/serializer.h"
 #include "tensorsmith/error.h"

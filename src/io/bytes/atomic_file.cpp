@@ -1,4 +1,4 @@
-#include "io/bytes/sink.h"
+#include "io/bytes/atomic_file.h"
 
 #include <fcntl.h>
 #include <sys/stat.h>
