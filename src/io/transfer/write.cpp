@@ -96,10 +96,10 @@ class Save {
 
   std::span<const std::byte> gather(const WriteTask& task, Staging& staging) {
     const WritePart& first = parts_[task.part];
-    if (first.storage && staged_memory(first) == nullptr && task.skip + task.size <= first.size()) {
-      const std::span direct(host_bytes(first) + task.skip, task.size);
-      add_to_crc(task.part, task.skip, direct);
-      return direct;
+    // A checksum is taken of a copy, as another thread may be changing the tensor.
+    if (!checksum_ && first.storage && staged_memory(first) == nullptr &&
+        task.skip + task.size <= first.size()) {
+      return {host_bytes(first) + task.skip, task.size};
     }
     Lane* lane = nullptr;
     Bytes gathered;
