@@ -1,3 +1,4 @@
+#include "core/parallel.h"
 #include "core/shared_library.h"
 #include "cpu/kernels.h"
 
@@ -17,10 +18,21 @@ struct Blas {
   Gemm<double> wide;
 };
 
+// OpenBLAS counts the cores itself, knowing neither our setting nor a cgroup's quota.
+void limit_threads(void* library) {
+  const auto get = reinterpret_cast<int (*)()>(
+      find_symbol(library, {"scipy_openblas_get_num_threads", "openblas_get_num_threads"}));
+  const auto set = reinterpret_cast<void (*)(int)>(
+      find_symbol(library, {"scipy_openblas_set_num_threads", "openblas_set_num_threads"}));
+  const auto most = static_cast<int>(usable_cores());
+  if (get != nullptr && set != nullptr && get() > most) set(most);
+}
+
 const Blas& blas() {
   static const Blas loaded = [] {
     void* library = open_library({"/System/Library/Frameworks/Accelerate.framework/Accelerate",
                                   "libscipy_openblas.so", "libopenblas.so.0", "libblas.so.3"});
+    limit_threads(library);
     return Blas{
         reinterpret_cast<Gemm<float>>(find_symbol(library, {"scipy_cblas_sgemm", "cblas_sgemm"})),
         reinterpret_cast<Gemm<double>>(find_symbol(library, {"scipy_cblas_dgemm", "cblas_dgemm"}))};
