@@ -2,6 +2,7 @@
 
 #include "cuda/check.h"
 #include "cuda/cublas.h"
+#include "cuda/device_guard.h"
 #include "cuda/kernels.h"
 #include "cuda/lanes.h"
 
@@ -11,26 +12,32 @@ namespace {
 
 class CudaFence final : public Fence {
  public:
-  CudaFence(cudaStream_t stream, bool timed) {
+  CudaFence(int device, cudaStream_t stream, bool timed) : device_(device) {
+    const DeviceGuard guard(device_);
     status_ = cudaEventCreateWithFlags(&event_, timed ? cudaEventDefault : cudaEventDisableTiming);
     if (status_ == cudaSuccess) status_ = cudaEventRecord(event_, stream);
   }
   ~CudaFence() override {
+    const DeviceGuard guard(device_);
     if (event_ != nullptr) cudaEventDestroy(event_);
   }
 
   bool done() override {
+    const DeviceGuard guard(device_);
     return status_ != cudaSuccess || cudaEventQuery(event_) != cudaErrorNotReady;
   }
   void wait() override {
+    const DeviceGuard guard(device_);
     if (status_ == cudaSuccess) cudaEventSynchronize(event_);
   }
   std::optional<std::string> failure() override {
+    const DeviceGuard guard(device_);
     const cudaError_t status = status_ != cudaSuccess ? status_ : cudaEventQuery(event_);
     if (status == cudaSuccess) return std::nullopt;
     return cudaGetErrorString(status);
   }
   double seconds_since(Fence& start) override {
+    const DeviceGuard guard(device_);
     float milliseconds = 0;
     check(cudaEventElapsedTime(&milliseconds, static_cast<CudaFence&>(start).event_, event_),
           "time two events");
@@ -43,6 +50,7 @@ class CudaFence final : public Fence {
   }
 
  private:
+  int device_;
   cudaEvent_t event_ = nullptr;
   cudaError_t status_;
 };
@@ -87,8 +95,7 @@ class CudaQueue final : public Queue {
   }
 
   std::shared_ptr<Fence> submit(bool timed) override {
-    const DeviceGuard guard(device_);
-    return std::make_shared<CudaFence>(stream_, timed);
+    return std::make_shared<CudaFence>(device_, stream_, timed);
   }
   void wait_for(Fence& fence) override {
     run([&] { static_cast<CudaFence&>(fence).hold_back(stream_); });
@@ -116,6 +123,7 @@ class CudaBackend final : public Backend {
     cudaDeviceProp properties{};
     check(cudaGetDeviceProperties(&properties, index), "describe the device");
     check(cudaInitDevice(index, 0, 0), "open the device");
+    const DeviceGuard guard(index);  // The first may throw, so it must not be in a destructor.
     traits_ = {.name = properties.name,
                .asynchronous = true,
                .byte_alignment = 1,

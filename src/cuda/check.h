@@ -7,6 +7,14 @@
 
 namespace tensorsmith::detail::cuda {
 
+/// Whether a launch failed because this build has no code that the GPU and its driver can run.
+inline bool lacks_code(cudaError_t status) {
+  return status == cudaErrorNoKernelImageForDevice || status == cudaErrorUnsupportedPtxVersion ||
+         status == cudaErrorJitCompilerNotFound || status == cudaErrorJitCompilationDisabled ||
+         status == cudaErrorInvalidPtx || status == cudaErrorInvalidKernelImage ||
+         status == cudaErrorInvalidDeviceFunction;
+}
+
 inline void check(cudaError_t status, const char* action) {
   if (status == cudaSuccess) return;
   cudaGetLastError();  // Clears it, unless the context is lost.
@@ -14,25 +22,12 @@ inline void check(cudaError_t status, const char* action) {
   if (status == cudaErrorMemoryAllocation) {
     throw OutOfMemoryError(message + "; free some tensors and call empty_cache");
   }
+  if (lacks_code(status)) {
+    throw Error(
+        message +
+        "; update the driver, or build tensorsmith with this GPU in CMAKE_CUDA_ARCHITECTURES");
+  }
   throw Error(message + "; after a fault on the GPU, restart the process");
 }
-
-/// Makes a device current for a scope, as other libraries on the thread rely on theirs.
-class DeviceGuard {
- public:
-  explicit DeviceGuard(int index) : index_(index) {
-    cudaGetDevice(&previous_);
-    if (previous_ != index_) cudaSetDevice(index_);
-  }
-  ~DeviceGuard() {
-    if (previous_ != index_) cudaSetDevice(previous_);
-  }
-  DeviceGuard(const DeviceGuard&) = delete;
-  DeviceGuard& operator=(const DeviceGuard&) = delete;
-
- private:
-  int index_;
-  int previous_ = -1;
-};
 
 }  // namespace tensorsmith::detail::cuda

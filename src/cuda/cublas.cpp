@@ -26,7 +26,12 @@ struct Api {
 
 const Api& api() {
   static const Api loaded = [] {
-    void* library = open_library({"libcublas.so.13", "libcublas.so.12"});
+    // cuBLAS 13 loads on an older driver, and then cannot start.
+    int driver = 0;
+    cudaDriverGetVersion(&driver);
+    const bool runs_13 = driver >= 13000;
+    void* library = runs_13 ? open_library({"libcublas.so.13", "libcublas.so.12"})
+                            : open_library({"libcublas.so.12"});
     const Api found{
         reinterpret_cast<decltype(Api::create)>(find_symbol(library, {"cublasCreate_v2"})),
         reinterpret_cast<decltype(Api::set_stream)>(find_symbol(library, {"cublasSetStream_v2"})),
@@ -34,9 +39,11 @@ const Api& api() {
             find_symbol(library, {"cublasGemmStridedBatchedEx"}))};
     if (found.create != nullptr && found.set_stream != nullptr && found.gemm != nullptr)
       return found;
-    throw Error(
-        "matrix products on cuda need cuBLAS 12 or 13, which was not found; run `pip install "
-        "nvidia-cublas`, or add the folder of libcublas.so to LD_LIBRARY_PATH");
+    throw Error(text("matrix products on cuda need cuBLAS ",
+                     runs_13 ? "12 or 13" : "12 with this driver",
+                     ", which was not found; run `pip install ",
+                     runs_13 ? "nvidia-cublas" : "nvidia-cublas-cu12",
+                     "`, or add the folder of libcublas.so to LD_LIBRARY_PATH"));
   }();
   return loaded;
 }

@@ -7,6 +7,7 @@
 
 #include "core/checked.h"
 #include "cuda/check.h"
+#include "cuda/device_guard.h"
 #include "cuda/pinned_memory.h"
 #include "cuda/pull.h"
 
@@ -32,17 +33,21 @@ bool shows(Receipt& receipt, std::uint32_t ticket) {
 }  // namespace
 
 struct LanePool::Slots {
-  Slots(std::shared_ptr<PinnedMemory> memory, std::byte* bytes, Receipt* receipts)
-      : memory(std::move(memory)), bytes(bytes), receipts(receipts) {
+  Slots(int device, std::shared_ptr<PinnedMemory> memory, std::byte* bytes, Receipt* receipts)
+      : device(device), memory(std::move(memory)), bytes(bytes), receipts(receipts) {
     // The highest priority, so that uploads go ahead of a model's queued blocks.
     int highest = 0;
     check(cudaDeviceGetStreamPriorityRange(nullptr, &highest), "create a stream");
     check(cudaStreamCreateWithPriority(&stream, cudaStreamNonBlocking, highest), "create a stream");
   }
-  ~Slots() { cudaStreamDestroy(stream); }
+  ~Slots() {
+    const DeviceGuard guard(device);
+    cudaStreamDestroy(stream);
+  }
   Slots(const Slots&) = delete;
   Slots& operator=(const Slots&) = delete;
 
+  int device;
   std::shared_ptr<PinnedMemory> memory;
   std::byte* bytes;
   Receipt* receipts;
@@ -56,14 +61,14 @@ class LanePool::PooledLane final : public Lane {
   PooledLane(LanePool& pool, std::shared_ptr<Slots> slots)
       : pool_(pool), slots_(std::move(slots)) {}
   ~PooledLane() override {
-    if (pending_ && cudaStreamSynchronize(slots_->stream) != cudaSuccess) return;
+    if (pending_ && synchronize() != cudaSuccess) return;
     const std::lock_guard lock(pool_.mutex_);
     if (pool_.idle_.size() < kMostIdleLanes) pool_.idle_.push_back(std::move(slots_));
   }
 
   std::span<std::byte> next_slot() override {
     if (pending_) {
-      if (lacks_receipt_) start_pull(nullptr, nullptr, 0);
+      if (lacks_receipt_ && !start_pull(nullptr, nullptr, 0)) drain();
       current_ = (current_ + 1) % kSlotCount;
       wait_for_receipt();
     }
@@ -73,30 +78,44 @@ class LanePool::PooledLane final : public Lane {
   void upload(Address out, std::span<const std::byte> in) override {
     const std::uint64_t misaligned =
         (out.offset | flat_address(in.data()).offset | in.size()) % kPullAlignment;
-    if (in.size() >= kSmallestPull && misaligned == 0) {
-      start_pull(flat_pointer(out.offset), slots_->memory->for_kernels(in.data()), in.size());
-    } else {
+    const bool is_pulled =
+        in.size() >= kSmallestPull && misaligned == 0 &&
+        start_pull(flat_pointer(out.offset), slots_->memory->for_kernels(in.data()), in.size());
+    if (!is_pulled)
       start_copy(flat_pointer(out.offset), in.data(), in.size(), cudaMemcpyHostToDevice);
-    }
   }
   void download(std::span<std::byte> out, Address in) override {
     start_copy(out.data(), flat_pointer(in.offset), out.size(), cudaMemcpyDeviceToHost);
   }
 
   void drain() override {
-    check(cudaStreamSynchronize(slots_->stream), kCopying);
+    check(synchronize(), kCopying);
     pending_ = lacks_receipt_ = false;
   }
 
  private:
-  void start_pull(void* out, const void* in, std::uint64_t size) {
+  cudaError_t synchronize() const {
+    const DeviceGuard guard(pool_.device_);
+    return cudaStreamSynchronize(slots_->stream);
+  }
+
+  // False if the kernel cannot run here, which leaves the copy engine.
+  bool start_pull(void* out, const void* in, std::uint64_t size) {
+    if (!pool_.can_pull_.load(std::memory_order_relaxed)) return false;
     const DeviceGuard guard(pool_.device_);
     pending_ = true;
     std::uint32_t& ticket = slots_->tickets[current_];
     pull(slots_->stream, out, in, size, slots_->memory->for_kernels(&slots_->receipts[current_]),
-         ++ticket);
-    check(cudaGetLastError(), kCopying);
+         ticket + 1);
+    const cudaError_t status = cudaGetLastError();
+    if (lacks_code(status)) {
+      pool_.can_pull_ = false;
+      return false;
+    }
+    check(status, kCopying);
+    ++ticket;
     lacks_receipt_ = false;
+    return true;
   }
 
   void start_copy(void* out, const void* in, std::size_t size, cudaMemcpyKind kind) {
@@ -126,11 +145,12 @@ void LanePool::grow_to(std::size_t count) {
   const DeviceGuard guard(device_);
   const std::uint64_t size = round_up((count - idle_.size()) * kLaneSize, kHugePage);
   const std::uint64_t lanes = size / kLaneSize;
-  const auto memory = std::make_shared<PinnedMemory>(size + lanes * kSlotCount * sizeof(Receipt));
+  const auto memory =
+      std::make_shared<PinnedMemory>(device_, size + lanes * kSlotCount * sizeof(Receipt));
   auto* receipts = reinterpret_cast<Receipt*>(memory->data() + size);
   for (std::uint64_t i = 0; i < lanes; ++i) {
-    idle_.push_back(
-        std::make_shared<Slots>(memory, memory->data() + i * kLaneSize, receipts + i * kSlotCount));
+    idle_.push_back(std::make_shared<Slots>(device_, memory, memory->data() + i * kLaneSize,
+                                            receipts + i * kSlotCount));
   }
 }
 

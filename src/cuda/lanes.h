@@ -1,5 +1,6 @@
 #pragma once
 
+#include <atomic>
 #include <memory>
 #include <mutex>
 #include <vector>
@@ -22,6 +23,7 @@ class LanePool {
   void grow_to(std::size_t count);
 
   int device_;
+  std::atomic<bool> can_pull_ = true;  ///< until the GPU turns out to have no code for it
   std::mutex mutex_;
   std::vector<std::shared_ptr<Slots>> idle_;
 };

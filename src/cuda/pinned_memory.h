@@ -6,11 +6,11 @@
 
 namespace tensorsmith::detail::cuda {
 
-/// Huge pages of our own, registered with the current device: a quarter of cudaHostAlloc's cost.
+/// Huge pages of our own, registered with a device: a quarter of cudaHostAlloc's cost.
 class PinnedMemory {
  public:
   /// `size` is at least kHugePage, so that no other allocation shares a page.
-  explicit PinnedMemory(std::uint64_t size);
+  PinnedMemory(int device, std::uint64_t size);
   ~PinnedMemory();
   PinnedMemory(const PinnedMemory&) = delete;
   PinnedMemory& operator=(const PinnedMemory&) = delete;
@@ -23,6 +23,7 @@ class PinnedMemory {
   }
 
  private:
+  int device_;
   std::unique_ptr<Backend> host_ = cpu_driver().open(0);
   Buffer buffer_;
   std::byte* mapped_ = nullptr;

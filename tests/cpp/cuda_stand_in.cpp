@@ -1,0 +1,248 @@
+#include "cuda_stand_in.h"
+
+#include <algorithm>
+#include <cstring>
+#include <functional>
+#include <map>
+#include <mutex>
+#include <utility>
+
+#include "core/shared_library.h"
+#include "cuda/kernels.h"
+#include "cuda/pull.h"
+
+struct CUstream_st {
+  int device;
+  std::vector<std::function<void()>> queued = {};
+};
+
+struct CUevent_st {
+  int device;
+};
+
+namespace stand_in {
+namespace {
+
+constexpr int kDevices = 4;
+
+std::recursive_mutex mutex;
+int context_objects[kDevices];
+std::map<void*, int> pinned;
+thread_local int bound = -1;
+thread_local int chosen = 0;  // by the last cudaSetDevice
+thread_local cudaError_t last_error = cudaSuccess;
+
+// A call that needs a context, about something of `device` if that is given.
+class Call {
+ public:
+  explicit Call(const char* name, int device = -1) : lock_(mutex) {
+    if (bound < 0) cudaSetDevice(chosen);
+    if (device >= 0 && device != bound) machine().on_wrong_device.insert(name);
+  }
+
+ private:
+  std::lock_guard<std::recursive_mutex> lock_;
+};
+
+int device_of(cudaStream_t stream) { return stream == cudaStreamLegacy ? -1 : stream->device; }
+
+cudaError_t enqueue(const char* name, cudaStream_t stream, const std::function<void()>& work) {
+  const Call call(name, device_of(stream));
+  if (stream == cudaStreamLegacy) {
+    work();
+  } else {
+    stream->queued.push_back(work);
+  }
+  return cudaSuccess;
+}
+
+void launch(cudaStream_t stream, const std::function<void()>& kernel = [] {}) {
+  const Call call("a launch", device_of(stream));
+  ++machine().launches;
+  last_error = machine().launch_status;
+  if (last_error == cudaSuccess) enqueue("a launch", stream, kernel);
+}
+
+cudaError_t use(const char* name, cudaEvent_t event) {
+  const Call call(name, event->device);
+  return cudaSuccess;
+}
+
+int get_context(void** context) {
+  *context = bound < 0 ? nullptr : &context_objects[bound];
+  return 0;
+}
+
+int set_context(void* context) {
+  bound = context == nullptr ? -1 : static_cast<int>(static_cast<int*>(context) - context_objects);
+  return 0;
+}
+
+}  // namespace
+
+Machine& machine() {
+  static Machine instance;
+  return instance;
+}
+
+int bound_device() { return bound; }
+
+}  // namespace stand_in
+
+using namespace stand_in;
+
+namespace tensorsmith::detail {
+
+void* open_library(std::initializer_list<std::string_view> names) {
+  for (const std::string_view name : names) {
+    if (name == "libcuda.so.1") return &machine();
+    if (!machine().installed.contains(std::string(name))) continue;
+    machine().opened.emplace(name);
+    return &machine();
+  }
+  return nullptr;
+}
+
+// cuBLAS's functions all succeed, and do nothing.
+void* find_symbol(void* library, std::initializer_list<const char*> names) {
+  const std::string_view name = *names.begin();
+  if (name == "cuCtxGetCurrent") return reinterpret_cast<void*>(get_context);
+  if (name == "cuCtxSetCurrent") return reinterpret_cast<void*>(set_context);
+  return library != nullptr ? reinterpret_cast<void*>(+[] { return 0; }) : nullptr;
+}
+
+namespace cuda {
+
+// Only the kernel that uploads does any work.
+void fill(cudaStream_t stream, const kernels::FillArgs&) { launch(stream); }
+void copy(cudaStream_t stream, const kernels::CopyArgs&) { launch(stream); }
+void transpose(cudaStream_t stream, const kernels::TransposeArgs&) { launch(stream); }
+void compute(cudaStream_t stream, const ComputeArgs&) { launch(stream); }
+void pull(cudaStream_t stream, void* out, const void* in, std::uint64_t size, Receipt* receipt,
+          std::uint32_t ticket) {
+  launch(stream, [=] {
+    if (size > 0) std::memcpy(out, in, size);
+    std::ranges::fill(receipt->by_block, ticket);
+  });
+}
+
+}  // namespace cuda
+}  // namespace tensorsmith::detail
+
+// Calls that need no context.
+
+cudaError_t cudaGetDeviceCount(int* count) {
+  *count = kDevices;
+  return cudaSuccess;
+}
+cudaError_t cudaDriverGetVersion(int* version) {
+  *version = machine().driver_version;
+  return cudaSuccess;
+}
+cudaError_t cudaGetDeviceProperties(cudaDeviceProp* properties, int) {
+  properties->totalGlobalMem = 1 << 30;
+  return cudaSuccess;
+}
+cudaError_t cudaGetDevice(int* device) {
+  *device = bound < 0 ? chosen : bound;
+  return cudaSuccess;
+}
+cudaError_t cudaInitDevice(int device, unsigned, unsigned) {
+  const std::lock_guard lock(mutex);
+  machine().contexts.insert(device);
+  return cudaSuccess;
+}
+cudaError_t cudaSetDevice(int device) {
+  bound = chosen = device;
+  return cudaInitDevice(device, 0, 0);
+}
+cudaError_t cudaGetLastError() { return std::exchange(last_error, cudaSuccess); }
+const char* cudaGetErrorString(cudaError_t) { return "an error of the stand-in"; }
+
+// Memory.
+
+cudaError_t cudaMalloc(void** data, size_t size) {
+  const Call call(__func__);
+  *data = std::malloc(size);
+  return cudaSuccess;
+}
+cudaError_t cudaFree(void* data) {
+  const Call call(__func__);
+  std::free(data);
+  return cudaSuccess;
+}
+cudaError_t cudaHostRegister(void* data, size_t, unsigned) {
+  const Call call(__func__);
+  pinned[data] = bound;
+  return cudaSuccess;
+}
+cudaError_t cudaHostGetDevicePointer(void** mapped, void* data, unsigned) {
+  const std::lock_guard lock(mutex);
+  const Call call(__func__, pinned.at(data));
+  *mapped = data;
+  return cudaSuccess;
+}
+cudaError_t cudaHostUnregister(void* data) {
+  const std::lock_guard lock(mutex);
+  const Call call(__func__, pinned.at(data));
+  return cudaSuccess;
+}
+cudaError_t cudaMemcpyAsync(void* out, const void* in, size_t size, cudaMemcpyKind,
+                            cudaStream_t stream) {
+  return enqueue(__func__, stream, [=] { std::memcpy(out, in, size); });
+}
+cudaError_t cudaMemsetAsync(void* out, int value, size_t size, cudaStream_t stream) {
+  return enqueue(__func__, stream, [=] { std::memset(out, value, size); });
+}
+
+// Streams and events.
+
+cudaError_t cudaDeviceSynchronize() {
+  const Call call(__func__);
+  return cudaSuccess;
+}
+cudaError_t cudaDeviceGetStreamPriorityRange(int*, int*) {
+  const Call call(__func__);
+  return cudaSuccess;
+}
+cudaError_t cudaStreamCreateWithFlags(cudaStream_t* stream, unsigned) {
+  const Call call(__func__);
+  *stream = new CUstream_st{bound};
+  return cudaSuccess;
+}
+cudaError_t cudaStreamCreateWithPriority(cudaStream_t* stream, unsigned flags, int) {
+  return cudaStreamCreateWithFlags(stream, flags);
+}
+cudaError_t cudaStreamSynchronize(cudaStream_t stream) {
+  const Call call(__func__, device_of(stream));
+  if (stream == cudaStreamLegacy) return cudaSuccess;
+  for (const auto& work : std::exchange(stream->queued, {})) work();
+  return cudaSuccess;
+}
+cudaError_t cudaStreamDestroy(cudaStream_t stream) {
+  const Call call(__func__, stream->device);
+  delete stream;
+  return cudaSuccess;
+}
+cudaError_t cudaStreamWaitEvent(cudaStream_t stream, cudaEvent_t, unsigned) {
+  return enqueue(__func__, stream, [] {});
+}
+cudaError_t cudaEventCreateWithFlags(cudaEvent_t* event, unsigned) {
+  const Call call(__func__);
+  *event = new CUevent_st{bound};
+  return cudaSuccess;
+}
+cudaError_t cudaEventRecord(cudaEvent_t event, cudaStream_t stream) {
+  use(__func__, event);
+  return cudaStreamSynchronize(stream);
+}
+cudaError_t cudaEventQuery(cudaEvent_t event) { return use(__func__, event); }
+cudaError_t cudaEventSynchronize(cudaEvent_t event) { return use(__func__, event); }
+cudaError_t cudaEventElapsedTime(float*, cudaEvent_t, cudaEvent_t end) {
+  return use(__func__, end);
+}
+cudaError_t cudaEventDestroy(cudaEvent_t event) {
+  use(__func__, event);
+  delete event;
+  return cudaSuccess;
+}

@@ -1,0 +1,104 @@
+// What one modern GPU cannot show. This program holds its own copy of the CUDA back end, linked to
+// a stand-in for the runtime, and that takes the place of the library's.
+#include <thread>
+#include <utility>
+
+#include "core/runtime.h"
+#include "cuda_stand_in.h"
+#include "support.h"
+
+namespace {
+
+using stand_in::machine;
+
+// Sizes that go by the copy engine, by the kernel, and through several slots.
+void check_round_trip(ts::Device device) {
+  const Folder folder;
+  const auto path = folder.path() / "model.safetensors";
+  ts::NamedTensors saved;
+  for (const int size : {3, 1 << 15, 1'500'001, 1 << 21})
+    saved.emplace(std::to_string(size), counting({size}, "cpu"));
+  ts::save_safetensors(saved, path, {.durable = false});
+  const ts::NamedTensors loaded = ts::SafetensorsFile(path).load_all(device);
+  ts::save_safetensors(loaded, path, {.durable = false});
+  for (const auto& [name, tensor] : ts::SafetensorsFile(path).load_all()) {
+    CHECK(loaded.at(name).device() == device);
+    CHECK(ts::equal(tensor, saved.at(name)));
+    CHECK(ts::equal(tensor.to(device).to(ts::Device()), tensor));
+  }
+}
+
+template <typename Work>
+void on_new_thread(const Work& work) {
+  std::thread(work).join();
+}
+
+}  // namespace
+
+TEST_CASE("work on one GPU makes no context on another, from any thread") {
+  machine() = {};
+  const ts::Device device("cuda:1");
+  on_new_thread([&] {
+    check_round_trip(device);
+    CHECK(stand_in::bound_device() == -1);
+  });
+  ts::detail::Backend& backend = *ts::detail::Runtime::of(device).backend;
+  const auto queue = backend.make_queue(1);
+  std::shared_ptr<ts::detail::Fence> fence = queue->submit(true);
+  on_new_thread([&] { CHECK(fence->done()); });
+  on_new_thread([&] { fence->wait(); });
+  on_new_thread([&] { CHECK(!fence->failure()); });
+  on_new_thread([&] { fence->seconds_since(*fence); });
+  on_new_thread([&] { fence.reset(); });
+  // More than the pool keeps, so that streams and pinned memory are given back.
+  std::vector<std::unique_ptr<ts::detail::Lane>> lanes(48);
+  for (auto& lane : lanes) lane = backend.make_lane();
+  on_new_thread([&] { lanes.clear(); });
+
+  CHECK(machine().launches > 0);
+  CHECK(machine().contexts == std::set{1});
+  CHECK(machine().on_wrong_device.empty());
+}
+
+TEST_CASE("a thread keeps the device that another library chose") {
+  machine() = {};
+  on_new_thread([] {
+    cudaSetDevice(3);
+    for (const char* device : {"cuda:0", "cuda:1"}) {
+      check_round_trip(device);
+      CHECK(stand_in::bound_device() == 3);
+    }
+  });
+  CHECK(machine().on_wrong_device.empty());
+}
+
+TEST_CASE("a thread with no context can go back to the first GPU") {
+  machine() = {};
+  on_new_thread([] {
+    for (const char* device : {"cuda:1", "cuda:0", "cuda:1"}) check_round_trip(device);
+    CHECK(stand_in::bound_device() == 0);
+  });
+  CHECK(machine().on_wrong_device.empty());
+}
+
+TEST_CASE("a GPU that cannot run our kernels still loads and saves") {
+  machine() = {};
+  machine().launch_status = cudaErrorNoKernelImageForDevice;
+  check_round_trip("cuda:2");
+  CHECK(std::exchange(machine().launches, 0) > 0);
+  check_round_trip("cuda:2");
+  CHECK(machine().launches == 0);
+  CHECK_THROWS_WITH(ts::full({5}, 1.5, ts::DType::Float32, "cuda:2"),
+                    doctest::Contains("CMAKE_CUDA_ARCHITECTURES"));
+}
+
+TEST_CASE("cuBLAS 13 is not for a driver of CUDA 12") {
+  machine() = {};
+  machine().driver_version = 12080;
+  machine().installed = {"libcublas.so.13"};
+  const ts::Tensor square = ts::empty({64, 64}, ts::DType::Float32, "cuda:3");
+  CHECK_THROWS_WITH(ts::matmul(square, square), doctest::Contains("nvidia-cublas-cu12"));
+  machine().installed.insert("libcublas.so.12");
+  ts::matmul(square, square);
+  CHECK(machine().opened == std::set<std::string>{"libcublas.so.12"});
+}
