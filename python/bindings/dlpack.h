@@ -38,6 +38,7 @@ struct Versioned {
   static constexpr const char* kName = "dltensor_versioned";
   static constexpr const char* kUsedName = "used_dltensor_versioned";
   static constexpr std::uint64_t kReadOnly = 1;
+  static constexpr std::uint64_t kIsCopied = 2;
 
   std::uint32_t major = 1;
   std::uint32_t minor = 1;

@@ -62,7 +62,7 @@ void prepare_export(const Tensor& tensor) {
 }
 
 template <typename Managed>
-py::capsule export_as(const Tensor& tensor) {
+py::capsule export_as(const Tensor& tensor, [[maybe_unused]] bool is_copy) {
   struct Export {
     Tensor tensor;
     Dims shape;
@@ -87,6 +87,9 @@ py::capsule export_as(const Tensor& tensor) {
                           held->shape.data(),
                           held->strides.data(),
                           flat ? 0 : first.offset};
+  if constexpr (std::is_same_v<Managed, dlpack::Versioned>) {
+    if (is_copy) held->managed.flags = Managed::kIsCopied;
+  }
   held->managed.context = held;
   held->managed.deleter = [](Managed* managed) { delete static_cast<Export*>(managed->context); };
   return py::reinterpret_steal<py::capsule>(
@@ -121,6 +124,10 @@ Tensor import_as(const py::capsule& capsule) {
   const Layout layout(shape, strides, 0);
   const std::uint64_t size = checked_mul(layout.extent(), itemsize(type->first));
   if (size == 0) return {Storage(0, device), type->first, layout};
+  if (given.data == nullptr) {
+    throw py::buffer_error(
+        "from_dlpack: the array has no memory of its own; compute its values first");
+  }
 
   auto [buffer, host_only] = Runtime::of(device).backend->adopt(given.data);
   if (buffer.size != 0 && given.byte_offset + size > buffer.size) {
@@ -130,7 +137,8 @@ Tensor import_as(const py::capsule& capsule) {
             buffer.host != nullptr ? buffer.host + given.byte_offset : nullptr, size};
   PyCapsule_SetName(capsule.ptr(), Managed::kUsedName);
   const std::shared_ptr<Managed> owner(managed, [](Managed* done) {
-    if (done->deleter != nullptr && Py_IsInitialized() != 0) done->deleter(done);
+    if (done->deleter == nullptr || Py_IsInitialized() == 0) return;
+    enter_or_sleep([&] { done->deleter(done); });
   });
   if (host_only) {
     return {from_host(buffer.host, {layout.extent()}, type->first, device).storage(), type->first,
@@ -146,13 +154,16 @@ Tensor import_as(const py::capsule& capsule) {
 void bind_exchange(py::module_& module) {
   module.def("dlpack_device", &dlpack_device);
   module.def("dlpack_stream", &current_stream_handle);
-  module.def("to_dlpack", [](const Variable& variable, bool versioned) {
-    const Tensor& tensor = variable.value();
-    dlpack_device(tensor.device());
-    prepare_export(tensor);
-    return versioned ? export_as<dlpack::Versioned>(tensor)
-                     : export_as<dlpack::Unversioned>(tensor);
-  });
+  module.def(
+      "to_dlpack",
+      [](const Variable& variable, bool versioned, bool is_copy) {
+        const Tensor& tensor = variable.value();
+        dlpack_device(tensor.device());
+        prepare_export(tensor);
+        return versioned ? export_as<dlpack::Versioned>(tensor, is_copy)
+                         : export_as<dlpack::Unversioned>(tensor, is_copy);
+      },
+      "tensor"_a, "versioned"_a, "is_copy"_a = false);
   module.def("from_dlpack", [](const py::capsule& capsule) -> Variable {
     if (PyCapsule_IsValid(capsule.ptr(), dlpack::Versioned::kName) != 0)
       return import_as<dlpack::Versioned>(capsule);

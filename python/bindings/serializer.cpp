@@ -17,7 +17,7 @@ class CallbackSink final : public Sink {
 
   void write(std::uint64_t /*offset*/, std::span<const std::byte> bytes) override {
     const WithGil gil;
-    py::handle(write_.get())(py::bytes(reinterpret_cast<const char*>(bytes.data()), bytes.size()));
+    call_python(write_.get(), py::bytes(reinterpret_cast<const char*>(bytes.data()), bytes.size()));
   }
 
  private:
@@ -43,16 +43,35 @@ TensorList tensors_of(const NamedVariables& variables) {
   return tensors;
 }
 
+void let_signals_through() {
+  const WithGil gil;
+  if (PyErr_CheckSignals() != 0) throw py::error_already_set();
+}
+
+void raise_with_explanation(std::exception_ptr thrown) {
+  try {
+    std::rethrow_exception(std::move(thrown));
+  } catch (const UnsuitableFileSystem& error) {
+    const auto name =
+        py::reinterpret_steal<py::object>(PyUnicode_DecodeFSDefault(error.path1().c_str()));
+    PyErr_SetObject(PyExc_OSError,
+                    py::make_tuple(error.code().value(), error.explanation(), name).ptr());
+  }
+}
+
 void bind_writing(py::module_& module) {
+  py::register_local_exception_translator(raise_with_explanation);
   const py::class_<Sink> sink_class(module, "Sink");
   py::class_<CallbackSink, Sink>(module, "CallbackSink").def(py::init<py::handle>());
-  py::class_<AtomicFile, Sink>(module, "AtomicFile")
-      .def(py::init([](const std::filesystem::path& path, bool durable) {
-        const WithoutGil released;  // Opening a pipe waits for its reader.
-        return std::make_unique<AtomicFile>(path, durable);
-      }))
-      .def("commit", &AtomicFile::commit, kWithoutGil)
-      .def("discard", &AtomicFile::discard, kWithoutGil);
+  py::class_<FileSink, Sink>(module, "FileSink")
+      .def("commit", &FileSink::commit, kWithoutGil)
+      .def("discard", &FileSink::discard, kWithoutGil);
+  module.def(
+      "open_for_saving",
+      [](const std::filesystem::path& path, bool durable) {
+        return open_for_saving(path, durable, let_signals_through);
+      },
+      kWithoutGil);
   module.def("write_parts", [](Sink& sink, const py::list& given, py::handle progress) {
     std::vector<WritePart> parts;
     parts.reserve(given.size());
@@ -66,14 +85,19 @@ void bind_writing(py::module_& module) {
         write_safetensors(sink, tensors_of(tensors), metadata, reporting_to(progress));
       },
       kWithoutGil);
-  module.def(
-      "save_safetensors",
-      [](const std::filesystem::path& path, const NamedVariables& tensors, const Metadata& metadata,
-         std::uint64_t max_shard_size, bool durable, py::handle progress) {
-        save_safetensors(tensors_of(tensors), path, {metadata, max_shard_size, durable},
-                         reporting_to(progress));
-      },
-      kWithoutGil);
+  module.def("save_safetensors", [](const std::filesystem::path& path,
+                                    const NamedVariables& tensors, const Metadata& metadata,
+                                    std::uint64_t max_shard_size, bool durable,
+                                    py::handle progress) {
+    std::vector<std::string> warnings;
+    {
+      const WithoutGil released;
+      warnings = save_safetensors(tensors_of(tensors), path, {metadata, max_shard_size, durable},
+                                  reporting_to(progress), let_signals_through);
+    }
+    // They hold paths, which need not be UTF-8.
+    return std::vector<py::bytes>(warnings.begin(), warnings.end());
+  });
 }
 
 }  // namespace

@@ -29,6 +29,7 @@ target_include_directories(crc32_test PRIVATE ${PROJECT_SOURCE_DIR}/src)
 add_test(NAME cpp.crc32 COMMAND crc32_test)
 if(CMAKE_SYSTEM_NAME STREQUAL Linux)
   add_cpp_test(system_calls system_calls_test.cpp)
+  add_cpp_test(failing_saves failing_saves_test.cpp supervisor.cpp)
 endif()
 if(TARGET CUDA::cudart_static)
   # The back end's host code again, against a stand-in for the runtime.

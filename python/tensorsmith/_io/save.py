@@ -74,7 +74,7 @@ def _tag_for(location: DeviceLike) -> str:
 def _sink_for(f: Any, durable: bool) -> Iterator[_core.Sink]:
     path = as_path(f)
     if path is not None:
-        file = _core.AtomicFile(path, durable)
+        file = _core.open_for_saving(path, durable)
         try:
             yield file
             file.commit()

@@ -1,44 +1,62 @@
 #pragma once
 
 #include <filesystem>
+#include <optional>
 
 #include "io/bytes/descriptor.h"
+#include "io/bytes/file_sink.h"
+#include "io/bytes/permissions.h"
 #include "io/bytes/preallocation.h"
-#include "io/bytes/sink.h"
 
 namespace tensorsmith::detail {
 
-/// A new file that replaces `path` on commit, and leaves no trace otherwise. It keeps the old
-/// file's permissions and follows symlinks. A pipe or a device is written in place.
-class AtomicFile final : public Sink {
+/// A file system lacks something that an atomic save needs.
+class UnsuitableFileSystem : public std::filesystem::filesystem_error {
  public:
-  AtomicFile(const std::filesystem::path& path, bool durable);
+  UnsuitableFileSystem(const char* lack, const std::filesystem::path& path, int code);
+  /// The cause and the way round, without the path.
+  std::string explanation() const;
+
+ private:
+  const char* lack_;
+};
+
+/// A new file that takes the name `target` on commit, and leaves no trace otherwise.
+class AtomicFile final : public FileSink {
+ public:
+  /// Errors name `shown`, if it is given.
+  AtomicFile(const std::filesystem::path& target, bool durable,
+             const std::optional<Permissions>& permissions = std::nullopt,
+             const std::filesystem::path& shown = {});
   ~AtomicFile() override { discard(); }
   AtomicFile(const AtomicFile&) = delete;
   AtomicFile& operator=(const AtomicFile&) = delete;
 
   void write(std::uint64_t offset, std::span<const std::byte> bytes) override;
-  bool is_concurrent() const override { return !in_place_; }
+  bool is_concurrent() const override { return true; }
   std::uint64_t extend(std::uint64_t size) override;
 
-  void commit();
-  void discard() noexcept;
+  void commit() override;
+  void discard() noexcept override;
 
  private:
-  void create();
+  void create(mode_t mode);
   void give_name();
 
-  std::filesystem::path path_;       // as the caller spelled it
-  std::filesystem::path target_;     // with symlinks followed
+  std::filesystem::path shown_;
+  std::filesystem::path target_;
   std::filesystem::path temporary_;  // empty while the file has no name
   bool durable_;
-  bool in_place_ = false;
   Descriptor file_;
   Preallocation preallocation_;
 };
 
-/// A name beside `target` that no other save is using.
-std::filesystem::path temporary_name(const std::filesystem::path& target);
+/// Marks the name of every file that a save makes and does not mean to leave.
+inline constexpr std::string_view kTemporaryMark = ".tensorsmith-";
+/// The mark, and digits that no other save is using.
+std::string unique_mark();
+/// Returns as fsync does.
+int flush_to_disk(const Descriptor& file);
 /// Makes the folder's renames survive a power cut, where its file system can.
 void flush_folder_of(const std::filesystem::path& file);
 

@@ -1,14 +1,15 @@
 #include "io/formats/safetensors_save.h"
 
 #include <algorithm>
-#include <iomanip>
-#include <set>
+#include <iostream>
 
 #include "core/checked.h"
-#include "io/bytes/atomic_file.h"
+#include "core/text.h"
+#include "io/bytes/in_place_file.h"
+#include "io/formats/json.h"
 #include "io/formats/shard_index.h"
+#include "io/formats/shard_set.h"
 #include "io/transfer/serializer.h"
-#include "tensorsmith/error.h"
 
 namespace tensorsmith {
 namespace detail {
@@ -45,110 +46,22 @@ std::vector<TensorList> fill_shards(const TensorList& tensors, std::uint64_t lim
   return shards;
 }
 
-/// The files of one name: `model.safetensors`, or its index and shards.
-class ShardSet {
- public:
-  ShardSet(const fs::path& path, const SaveOptions& options)
-      : path_(path), index_(path.string() + ".index.json"), options_(options) {
-    try {
-      if (!fs::is_regular_file(index_)) return;
-      for (const auto& [name, file] : parse_shard_index(index_)) {
-        if (is_shard_name(file)) obsolete_.insert(path_.parent_path() / file);
-      }
-      had_index_ = true;
-    } catch (const CheckpointError&) {
-      had_index_ = false;  // Not an index, so nothing that it names is ours to remove.
-    }
+std::string index_of(const std::vector<TensorList>& shards, const ShardSet::Names& files,
+                     std::uint64_t total) {
+  WeightMap weights;
+  for (std::size_t i = 0; i < shards.size(); ++i) {
+    for (const auto& named : shards[i]) weights.emplace_back(named.first, files[i]);
   }
-
-  void save_whole(const TensorList& tensors, const Progress& progress) {
-    save_file(path_, tensors, progress);
-    if (had_index_) fs::remove(index_);
-    remove_all(obsolete_);
+  if (!is_utf8(files.front())) {
+    throw std::invalid_argument("an index can only name shards in UTF-8; choose another name");
   }
-
-  // Renaming an index is the only atomic step that there is. So shards are written under
-  // provisional names, which one index points to while the final names are taken over.
-  void save_shards(const std::vector<TensorList>& shards, std::uint64_t total,
-                   const Progress& progress) {
-    std::vector<fs::path> provisional;
-    std::vector<fs::path> final;
-    const std::string tag = temporary_name("").stem().string();
-    try {
-      std::uint64_t done = 0;
-      for (const TensorList& shard : shards) {
-        final.push_back(shard_path(final.size() + 1, shards.size()));
-        provisional.emplace_back(final.back().string() + tag);
-        save_file(provisional.back(), shard, as_step(progress, done, total));
-        done += total_bytes(shard);
-      }
-      save_index(shards, provisional, total);
-    } catch (...) {
-      remove_all({provisional.begin(), provisional.end()});
-      throw;
-    }
-    for (std::size_t i = 0; i < shards.size(); ++i) {
-      obsolete_.erase(final[i]);
-      take_name(provisional[i], final[i]);
-    }
-    if (options_.durable) flush_folder_of(path_);
-    save_index(shards, final, total);
-    obsolete_.insert(provisional.begin(), provisional.end());
-    obsolete_.insert(path_);
-    remove_all(obsolete_);
+  std::string index = format_shard_index(weights, total);
+  if (index.size() > kLargestHeader) {
+    throw std::invalid_argument(text("an index may have ", kLargestHeader, " bytes, and this has ",
+                                     index.size(), "; save fewer tensors, or shorten their names"));
   }
-
- private:
-  bool is_shard_name(const std::string& file) const {
-    return file.starts_with(path_.stem().string() + "-0") &&
-           file.find("-of-") != std::string::npos && file.find('/') == std::string::npos;
-  }
-
-  fs::path shard_path(std::size_t number, std::size_t count) const {
-    return path_.parent_path() / text(path_.stem().string(), '-', std::setfill('0'), std::setw(5),
-                                      number, "-of-", std::setw(5), count,
-                                      path_.extension().string());
-  }
-
-  void save_file(const fs::path& path, const TensorList& tensors, const Progress& progress) const {
-    AtomicFile file(path, options_.durable);
-    write_safetensors(file, tensors, options_.metadata, progress);
-    file.commit();
-  }
-
-  void save_index(const std::vector<TensorList>& shards, const std::vector<fs::path>& files,
-                  std::uint64_t total) const {
-    WeightMap weights;
-    for (std::size_t i = 0; i < shards.size(); ++i) {
-      for (const auto& named : shards[i]) weights.emplace_back(named.first, files[i].filename());
-    }
-    AtomicFile file(index_, options_.durable);
-    const WritePart content{format_shard_index(weights, total)};
-    write_parts(file, {&content, 1}, false);
-    file.commit();
-  }
-
-  static void take_name(const fs::path& file, const fs::path& name) {
-    std::error_code failed;
-    if (const fs::file_status old = fs::status(name, failed); fs::is_regular_file(old)) {
-      fs::permissions(file, old.permissions(), failed);
-    }
-    fs::remove(name);
-    fs::create_hard_link(file, name, failed);
-    if (failed) fs::rename(file, name);  // FAT has no links.
-  }
-
-  static void remove_all(const std::set<fs::path>& files) {
-    std::error_code ignored;
-    for (const fs::path& file : files) fs::remove(file, ignored);
-  }
-
-  fs::path path_;
-  fs::path index_;
-  const SaveOptions& options_;
-  std::set<fs::path> obsolete_;
-  bool had_index_ = false;
-};
+  return index;
+}
 
 }  // namespace
 
@@ -179,22 +92,51 @@ void write_safetensors(Sink& sink, TensorList tensors, const Metadata& metadata,
   flush();
 }
 
-void save_safetensors(const TensorList& tensors, const fs::path& path, const SaveOptions& options,
-                      const Progress& progress) {
+std::vector<std::string> save_safetensors(const TensorList& tensors, const fs::path& path,
+                                          const SaveOptions& options, const Progress& progress,
+                                          const Waiting& waiting) {
   const std::vector<TensorList> shards = fill_shards(tensors, options.max_shard_size);
-  ShardSet set(path, options);
-  if (shards.size() == 1) {
-    set.save_whole(tensors, progress);
-  } else {
-    set.save_shards(shards, total_bytes(tensors), progress);
+  const auto write_whole = [&](Sink& sink) {
+    write_safetensors(sink, tensors, options.metadata, progress);
+  };
+  if (is_written_in_place(path)) {
+    if (shards.size() > 1) {
+      throw std::invalid_argument(text("cannot save shards as ", path.string(),
+                                       ", which is not an ordinary file; give a path such as "
+                                       "folder/model.safetensors"));
+    }
+    InPlaceFile file(path, options.durable, waiting);
+    write_whole(file);
+    file.commit();
+    return {};
   }
+
+  ShardSet set(path, options.durable, waiting);
+  if (shards.size() == 1) {
+    set.save_whole(write_whole);
+    return set.warnings();
+  }
+  const std::uint64_t total = total_bytes(tensors);
+  std::uint64_t before = 0;
+  std::vector<ShardSet::Write> writers;
+  for (const TensorList& shard : shards) {
+    writers.emplace_back([&, step = as_step(progress, before, total)](Sink& sink) {
+      write_safetensors(sink, shard, options.metadata, step);
+    });
+    before += total_bytes(shard);
+  }
+  set.save_shards(writers, [&](const auto& files) { return index_of(shards, files, total); });
+  return set.warnings();
 }
 
 }  // namespace detail
 
 void save_safetensors(const NamedTensors& tensors, const std::filesystem::path& path,
                       const SaveOptions& options) {
-  detail::save_safetensors({tensors.begin(), tensors.end()}, path, options, {});
+  for (const std::string& warning :
+       detail::save_safetensors({tensors.begin(), tensors.end()}, path, options, {}, {})) {
+    std::clog << "tensorsmith: " << warning << '\n';
+  }
 }
 
 }  // namespace tensorsmith

@@ -1,0 +1,65 @@
+"""A sharded folder holds one version, whoever writes to it. See also failing_saves_test.cpp."""
+
+import concurrent.futures
+import os
+
+import pytest
+import tensorsmith as ts
+
+
+def save(folder, value, files, name="model.safetensors", **options):
+    state = {str(i): ts.full((1,), float(value)) for i in range(12)}
+    ts.save(state, folder / name, max_shard_size=48 // files, durable=False, **options)
+
+
+def version_in(path):
+    state = ts.load(path)
+    assert len(state) == 12
+    (version,) = {tensor.item() for tensor in state.values()}
+    return version
+
+
+@pytest.mark.parametrize("layouts", [(12, 12, 12), (12, 6, 4), (1, 12, 1), (1, 2, 2)])
+def test_threads_that_save_at_once_leave_one_of_their_versions(layouts, tmp_path):
+    with concurrent.futures.ThreadPoolExecutor(3) as pool:
+        for _ in range(40):
+            list(pool.map(save, [tmp_path] * 3, range(3), layouts))
+            files = layouts[int(version_in(tmp_path))]
+            assert len(os.listdir(tmp_path)) == (1 if files == 1 else files + 1)
+
+
+def test_a_save_does_not_wait_for_one_of_another_name(tmp_path):
+    save(tmp_path, 1, 2, progress=lambda *_: save(tmp_path, 2, 2, "other.safetensors"))
+    assert version_in(tmp_path / "model.safetensors.index.json") == 1
+    assert version_in(tmp_path / "other.safetensors.index.json") == 2
+
+
+@pytest.mark.parametrize("files", [1, 2, 3])
+def test_a_save_over_links_to_a_set_leaves_that_set(files, tmp_path):
+    original, linked = tmp_path / "original", tmp_path / "linked"
+    original.mkdir()
+    linked.mkdir()
+    save(original, 1, 2)
+    for file in original.iterdir():
+        (linked / file.name).symlink_to(file)
+    save(linked, 2, files)
+    assert (version_in(original), version_in(linked)) == (1, 2)
+
+
+def test_a_save_removes_only_its_own_files(tmp_path):
+    others = {"model-00001-of-00009.safetensors", "model-0-of-the-week.safetensors", "notes"}
+    for name in others:
+        (tmp_path / name).touch()
+    index = '{"weight_map": {"a": "model-0-of-the-week.safetensors", "b": "notes"}}'
+    (tmp_path / "model.safetensors.index.json").write_text(index)
+    save(tmp_path, 1, 2)
+    save(tmp_path, 1, 1)
+    assert set(os.listdir(tmp_path)) == {*others, "model.safetensors"}
+
+
+@pytest.mark.parametrize("make", [os.mkdir, os.mkfifo])
+def test_shards_replace_nothing_but_a_file(make, tmp_path):
+    make(tmp_path / "model.safetensors")
+    with pytest.raises(ValueError, match="not an ordinary file"):
+        save(tmp_path, 1, 2)
+    assert os.listdir(tmp_path) == ["model.safetensors"]
