@@ -31,12 +31,16 @@ def adopt(value: Any) -> Tensor:
 
         return from_torch(value)
     if library == "numpy":
-        from .numpy import from_numpy, shareable
+        from .numpy import adopt_numpy
 
-        return from_numpy(shareable(value))
+        return adopt_numpy(value)
+    if library == "jax":
+        from .jax import from_jax
+
+        return from_jax(value)
     if library is not None:
-        from .dlpack import from_dlpack
+        from .mlx import from_mlx
 
-        return from_dlpack(value)
+        return from_mlx(value)
     tensor: Tensor = value
     return tensor

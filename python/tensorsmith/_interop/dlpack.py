@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import sys
 from typing import Any
 
 from .. import _core
@@ -10,7 +9,6 @@ from .._tensor import Tensor
 from . import library_of
 
 _CPU = 1
-_METAL = 8
 
 
 def to_dlpack(
@@ -24,13 +22,15 @@ def to_dlpack(
     """Exports finished data, so the consumer's `stream` needs no ordering."""
     if tensor.requires_grad:
         raise BufferError("another library would not record gradients; share .detach() instead")
+    shared = tensor
     if dl_device is not None and tuple(dl_device) != tensor.__dlpack_device__():
         if copy is False or dl_device[0] != _CPU:
             raise BufferError(f"the tensor is on {tensor.device}; move it with .to() first")
-        tensor = tensor.cpu()
-    elif copy:
-        tensor = tensor.clone()
-    return _core.to_dlpack(tensor, max_version is not None and max_version[0] >= 1)
+        shared = tensor.cpu()
+    if copy and shared is tensor:
+        shared = tensor.clone()
+    is_versioned = max_version is not None and max_version[0] >= 1
+    return _core.to_dlpack(shared, is_versioned, shared is not tensor)
 
 
 def from_dlpack(source: Any) -> Tensor:
@@ -42,12 +42,15 @@ def from_dlpack(source: Any) -> Tensor:
         if type(source).__name__ != "PyCapsule":
             raise TypeError(f"from_dlpack: {type(source).__name__} does not support DLPack")
         return _core.from_dlpack(source)
-    kind, index = source.__dlpack_device__()
     if library_of(source) == "torch":
-        source = source.resolve_neg()  # PyTorch exports the bytes without this flag.
-        if kind == _METAL:  # DLPack has no streams for Metal, and PyTorch does not wait.
-            sys.modules["torch"].mps.synchronize()
-    stream = _core.dlpack_stream(kind, index)
+        from .torch import share_from_torch
+
+        return share_from_torch(source)
+    return import_array(source)
+
+
+def import_array(source: Any) -> Tensor:
+    stream = _core.dlpack_stream(*source.__dlpack_device__())
     ordering = {} if stream is None else {"stream": stream}
     try:
         capsule = source.__dlpack__(max_version=(1, 1), **ordering)

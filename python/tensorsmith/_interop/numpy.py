@@ -77,3 +77,10 @@ def from_numpy(array: Any) -> Tensor:
     size = _core.extent(array.shape, strides, 0) * array.itemsize
     storage = _core.wrap_host_memory(array.ctypes.data, size, array)
     return _core.view_storage(storage, dtype, array.shape, strides, 0)
+
+
+def adopt_numpy(array: Any) -> Tensor:
+    """Shares the array's memory where it can, and copies it if not."""
+    if type(array) is not np.ndarray and np.ma.is_masked(array):
+        raise TypeError("a tensor has no mask; pass the array's .filled(), or its .data and .mask")
+    return from_numpy(shareable(np.asarray(array)))

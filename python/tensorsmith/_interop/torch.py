@@ -10,9 +10,10 @@ from .. import _core
 from .._storage import flat_view
 from .._tensor import Tensor
 from .._types import DTYPES, as_dtype
-from .dlpack import from_dlpack
+from .dlpack import import_array
 
 _BYTE = DTYPES["uint8"]
+_VALUES_IN_A_BYTE = {torch.quint4x2: 2, torch.quint2x4: 4}
 
 
 def _can_share(device_type: str) -> bool:
@@ -63,23 +64,84 @@ def view_in_torch(base: Any, tensor: Tensor) -> Any:
     return view.set_(base.untyped_storage(), offset, tensor._sizes(), tensor._strides())
 
 
+def _import(tensor: Any) -> Tensor:
+    device = tensor.device
+    if device.type == "mps":  # DLPack has no streams for Metal, and PyTorch does not wait.
+        torch.mps.synchronize()
+    if device.type != "cuda":
+        return import_array(tensor)
+    with torch.cuda.device(device):  # From 2.9 on, it exports only from the current GPU.
+        return import_array(tensor)
+
+
+def _has_memory(storage: Any) -> bool:
+    try:
+        return storage.device.type == "meta" or not storage.nbytes() or bool(storage.data_ptr())
+    except RuntimeError:
+        return False
+
+
+def with_zeros_stored(tensor: Any) -> Any:
+    """Autograd's ZeroTensor stands for zeros, and has no bytes."""
+    if not tensor._is_zerotensor():
+        return tensor
+    zeros = torch.zeros(tensor.shape, dtype=tensor.dtype, device=tensor.device)
+    vars(zeros).update(vars(tensor))
+    return zeros.requires_grad_(tensor.requires_grad)
+
+
+def require_values(tensor: Any) -> None:
+    """Refuses a tensor that only looks like an array: reading it would crash, or give garbage."""
+    if type(tensor) is not torch.Tensor and isinstance(tensor, torch._subclasses.FakeTensor):
+        raise TypeError("a FakeTensor has no values; make the tensor outside FakeTensorMode")
+    if torch.nn.parameter.is_lazy(tensor) or tensor.layout != torch.strided or tensor.is_nested:
+        return
+    if tensor.is_meta or not torch._C._has_storage(tensor) or tensor.numel() == 0:
+        return
+    end = tensor.storage_offset() + _core.extent(tensor.shape, tensor.stride(), 0)
+    size = tensor.untyped_storage().nbytes()
+    if end * tensor.element_size() > size * _VALUES_IN_A_BYTE.get(tensor.dtype, 1):
+        raise ValueError(
+            f"the tensor's storage has been freed or cut to {size} bytes, as FSDP does to a "
+            "parameter between uses; gather it first, for example through state_dict()"
+        )
+
+
+def _as_one_array(tensor: Any) -> Any:
+    """The tensor, or its equal, with the values in its own memory."""
+    if tensor.layout != torch.strided or tensor.is_quantized or tensor.is_nested:
+        raise TypeError(
+            "a sparse, quantized or nested tensor is not one array; make it dense first"
+        )
+    tensor = with_zeros_stored(tensor)
+    require_values(tensor)
+    if not torch._C._has_storage(tensor) or not _has_memory(tensor.untyped_storage()):
+        raise TypeError(
+            f"this {type(tensor).__name__} has no memory of its own, as it wraps other tensors; "
+            "pass a plain one, such as its full_tensor(), to_local() or dequantize()"
+        )
+    return tensor.resolve_neg()  # PyTorch exports the bytes without this flag.
+
+
+def share_from_torch(tensor: Any) -> Tensor:
+    return _import(_as_one_array(tensor))
+
+
 def storage_from_torch(storage: Any) -> _core.Storage:
+    if not _has_memory(storage):
+        raise TypeError("its storage has no memory; compute its values into a plain tensor first")
     if storage.device.type == "meta":
         return _core.Storage(storage.nbytes(), "meta")
     flat = torch.empty(0, dtype=torch.uint8, device=storage.device).set_(storage)
     # Before 2.12, buffers on mps are Private.
     private = flat.device.type == "mps" and torch.__version__ < "2.12"
-    return from_dlpack(
-        flat if _can_share(flat.device.type) and not private else flat.cpu()
-    )._storage()
+    return _import(flat if _can_share(flat.device.type) and not private else flat.cpu())._storage()
 
 
 def from_torch(tensor: Any) -> Tensor:
-    tensor = tensor.detach().resolve_conj().resolve_neg()
-    if tensor.layout != torch.strided or tensor.is_quantized or tensor.is_nested:
-        raise TypeError(
-            "a sparse, quantized or nested tensor is not one array; make it dense first"
-        )
+    tensor = _as_one_array(tensor).detach().resolve_conj()
+    if not tensor.is_meta and tensor.data_ptr() % tensor.element_size():
+        tensor = tensor.clone()
     storage = storage_from_torch(tensor.untyped_storage())
     return _core.view_storage(
         storage, as_dtype(tensor.dtype), tensor.shape, tensor.stride(), tensor.storage_offset()

@@ -1,5 +1,6 @@
 """PyTorch, NumPy, MLX and JAX."""
 
+import ctypes
 import gc
 import io
 import weakref
@@ -64,6 +65,20 @@ def test_both_kinds_of_capsule_keep_memory_alive_and_are_used_once(request_, dev
     before = getattr(ts, device).memory_allocated()
     ts.ones(1000, device=device).__dlpack__(**request_)
     assert getattr(ts, device).memory_allocated() == before
+
+
+def test_a_capsule_says_whether_it_is_a_copy(device):
+    pointer_in = ctypes.PYFUNCTYPE(ctypes.c_void_p, ctypes.py_object, ctypes.c_char_p)(
+        ("PyCapsule_GetPointer", ctypes.pythonapi)
+    )
+
+    def flags(**request):
+        capsule = ts.ones(2, device=device).__dlpack__(max_version=(1, 0), **request)
+        return ctypes.c_uint64.from_address(pointer_in(capsule, b"dltensor_versioned") + 24).value
+
+    is_copied = 2
+    assert (flags(), flags(copy=False), flags(copy=True)) == (0, 0, is_copied)
+    assert flags(dl_device=(1, 0)) == (0 if device == "cpu" else is_copied)
 
 
 @pytest.mark.parametrize("share", [ts.from_numpy, ts.from_dlpack])
