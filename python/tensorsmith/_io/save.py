@@ -1,9 +1,8 @@
 from __future__ import annotations
 
-import contextlib
-import io
-import pickle
-from collections.abc import Iterator, Mapping
+import os
+import warnings
+from collections.abc import Mapping
 from typing import Any
 
 from .. import _core
@@ -11,9 +10,11 @@ from .._interop import adopt, is_foreign
 from .._tensor import Tensor
 from .._types import DeviceLike, device
 from .archives.zip_writer import write_zip
+from .destinations import misleading_suffix, name_of, sink_for
 from .objects.pickler import Pickler
 from .objects.torch_names import ARRAY_KEYS_RECORD
 from .progress import Progress, Report, reporting
+from .refusals import culprit, refuse
 from .sources import FileLike, as_path
 
 
@@ -46,6 +47,12 @@ def save(
     if chosen != "zip" and location is not None:
         raise ValueError("safetensors records no device; leave location out, or use format='zip'")
     tag = None if location is None else _tag_for(location)
+    if format is None and chosen == "zip" and (suffix := misleading_suffix(f)):
+        warnings.warn(
+            f"{name_of(f)!r} is saved in PyTorch's zip format, which is not what {suffix} means; "
+            "end the name with .pt or .safetensors, or pass format=",
+            stacklevel=2,
+        )
     with reporting(progress, "saving") as report:
         if chosen == "zip":
             save_zip(obj, f, durable, report, tag)
@@ -58,8 +65,7 @@ def save(
 def chosen_format(f: FileLike, format: str | None) -> str:
     if format not in (None, "zip", "safetensors"):
         raise ValueError(f"format is 'zip' or 'safetensors', not {format!r}")
-    name = as_path(f) or as_path(getattr(f, "name", None)) or ""
-    return format or ("safetensors" if name.lower().endswith(".safetensors") else "zip")
+    return format or ("safetensors" if name_of(f).lower().endswith(".safetensors") else "zip")
 
 
 def _tag_for(location: DeviceLike) -> str:
@@ -70,49 +76,41 @@ def _tag_for(location: DeviceLike) -> str:
     return place.type if place.type in ("cpu", "mps") else str(place)
 
 
-@contextlib.contextmanager
-def _sink_for(f: Any, durable: bool) -> Iterator[_core.Sink]:
-    path = as_path(f)
-    if path is not None:
-        file = _core.open_for_saving(path, durable)
-        try:
-            yield file
-            file.commit()
-        finally:
-            file.discard()
-        return
-    if isinstance(f, io.TextIOBase) or not hasattr(f, "write"):
-        raise TypeError(f"expected a path or a file opened with 'wb', not {type(f).__name__}")
-
-    def write_all(content: bytes) -> None:
-        while content:
-            written = f.write(content)
-            if written == 0 or (written is None and isinstance(f, io.RawIOBase)):
-                raise OSError("the file object takes no more bytes; save to one that blocks")
-            content = b"" if written is None else content[written:]
-
-    yield _core.CallbackSink(write_all)
-    if hasattr(f, "flush"):
-        f.flush()
-
-
 def save_zip(
     obj: Any, f: FileLike, durable: bool, report: Report | None, location: str | None = None
 ) -> None:
-    """With a `location`, every storage is tagged with it."""
-    records = _records(obj, location)
-    with _sink_for(f, durable) as sink:
+    pickler = Pickler(location)
+    records = _records(obj, pickler)
+    if pickler.holds_torchscript:
+        _guard_torchscript(as_path(f))
+    with sink_for(f, durable) as sink:
         write_zip(sink, records, report)
 
 
-def _records(obj: Any, location: str | None) -> dict[str, bytes | _core.Storage]:
-    pickler = Pickler(location)
+def _guard_torchscript(path: str | None) -> None:
+    loss = "a TorchScript module is saved without its code, so PyTorch cannot load it"
+    if path is not None and os.path.isfile(path) and _is_torchscript(path):
+        raise ValueError(f"{path!r} is TorchScript, and is left as it is: {loss}; use another name")
+    warnings.warn(f"{loss}; save its .state_dict() instead", stacklevel=4)
+
+
+def _is_torchscript(path: str) -> bool:
+    from .lazy import open as open_checkpoint
+
+    try:
+        with open_checkpoint(path, "meta") as checkpoint:
+            return checkpoint.format == "torchscript"
+    except _core.CheckpointError:
+        return False
+
+
+def _records(obj: Any, pickler: Pickler) -> dict[str, bytes | _core.Storage]:
     try:
         pickled, storages = pickler.run(obj)
     except RecursionError:
         raise ValueError("the object nests too deeply to be saved; flatten it") from None
-    except (pickle.PicklingError, AttributeError) as refusal:
-        raise TypeError(f"the object cannot be saved: {refusal}; leave that part out") from refusal
+    except Exception as cause:
+        refuse(*culprit(pickler.failed_within), cause)
     records: dict[str, bytes | _core.Storage] = {"data.pkl": pickled, "byteorder": b"little"}
     records |= {f"data/{storage.key}": storage.held for storage in storages}
     records["version"] = b"3\n"
@@ -129,7 +127,14 @@ def _named_tensors(obj: Any) -> list[tuple[str, Tensor]]:
     for name, value in named:
         if not isinstance(name, str) or not (isinstance(value, Tensor) or is_foreign(value)):
             raise TypeError(f"cannot save {name!r}, a {type(value).__name__}: {remedy}")
-    return [(name, adopt(value)) for name, value in named]
+    return [(name, _adopt_named(name, value)) for name, value in named]
+
+
+def _adopt_named(name: str, value: Any) -> Tensor:
+    try:
+        return adopt(value)
+    except Exception as cause:
+        refuse(name, value, cause)
 
 
 def _save_safetensors(
@@ -147,8 +152,11 @@ def _save_safetensors(
         raise TypeError(f"max_shard_size is bytes as an int, such as 10**9, not {max_shard_size!r}")
     if max_shard_size is not None and (path is None or max_shard_size <= 0):
         raise ValueError("max_shard_size needs a path, and a number of bytes above 0")
-    if path is not None:
-        _core.save_safetensors(path, tensors, metadata, max_shard_size or 0, durable, report)
+    if path is None:
+        with sink_for(f, durable) as sink:
+            _core.write_safetensors(sink, tensors, metadata, report)
         return
-    with _sink_for(f, durable) as sink:
-        _core.write_safetensors(sink, tensors, metadata, report)
+    for remark in _core.save_safetensors(
+        path, tensors, metadata, max_shard_size or 0, durable, report
+    ):
+        warnings.warn(os.fsdecode(remark), stacklevel=3)

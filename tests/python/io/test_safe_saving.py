@@ -1,14 +1,20 @@
 """A save leaves the old checkpoint or the new one, and nothing else."""
 
+import errno
 import gc
 import io
 import os
+import platform
 import stat
+import sys
+import tempfile
 import threading
+import zipfile
 
+import numpy as np
 import pytest
 import tensorsmith as ts
-from support import load_bytes, run_python
+from support import load_bytes, run_python, saved_by_us
 
 NAMES = ["model.pt", "model.safetensors"]
 
@@ -139,15 +145,92 @@ def test_a_file_object_that_takes_little_at_a_time():
 
 
 @pytest.mark.parametrize("enabled", [True, False])
-def test_the_collector_is_left_as_it_was(enabled, path):
+def test_the_collector_is_left_as_it_is(enabled, path):
+    seen = []
+
+    class Witness:
+        def __reduce__(self):
+            seen.append(gc.isenabled())
+            return list, ()
+
     (gc.enable if enabled else gc.disable)()
     try:
-        ts.save([ts.ones(2)], path)
+        ts.save([ts.ones(2), Witness()], path)
         ts.load(path)
         with pytest.raises(TypeError):
             ts.save(lambda: None, path)
         with pytest.raises(ts.CheckpointError):
             ts.load(io.BytesIO())
-        assert gc.isenabled() == enabled
+        assert (seen, gc.isenabled()) == ([enabled], enabled)
     finally:
         gc.enable()
+
+
+def test_the_checksum_is_of_the_bytes_written_while_the_tensor_changes(path):
+    array = np.zeros(2_000_000, "int32")
+    has_ended = threading.Event()
+
+    def train():
+        while not has_ended.is_set():
+            np.add(array, 1, out=array)
+
+    trainer = threading.Thread(target=train)
+    trainer.start()
+    try:
+        for _ in range(20):
+            ts.save(ts.from_numpy(array), path, durable=False)
+            assert zipfile.ZipFile(path).testzip() is None
+    finally:
+        has_ended.set()
+        trainer.join()
+
+
+@pytest.mark.parametrize("format", ["zip", "safetensors"])
+@pytest.mark.parametrize("make", [tempfile.TemporaryFile, tempfile.NamedTemporaryFile])
+def test_a_descriptors_name_means_the_open_file(make, format, tmp_path):
+    state = {"w": ts.arange(3)}
+    with make(dir=tmp_path) as file:
+        before = list(tmp_path.iterdir())
+        file.write(bytes(9999))
+        file.flush()
+        with pytest.raises(ValueError, match="reserves"):
+            ts.save({"__metadata__": ts.ones(1)}, f"/dev/fd/{file.fileno()}", format="safetensors")
+        assert os.fstat(file.fileno()).st_size == 9999
+        ts.save(state, f"/dev/fd/{file.fileno()}", format=format)
+        assert os.pread(file.fileno(), 99999, 0) == saved_by_us(state, format=format)
+        assert list(tmp_path.iterdir()) == before
+
+
+# seccomp makes calls fail as Mountpoint for S3 does: the filter loads the call's number, and
+# returns the error if it matches.
+ON_A_POOR_MOUNT = """
+import ctypes, os, struct, sys, tensorsmith as ts
+
+path, number, code = sys.argv[1], int(sys.argv[2]), int(sys.argv[3])
+steps = (0x20, 0, 0, 0), (0x15, 0, 1, number), (6, 0, 0, 0x50000 | code), (6, 0, 0, 0x7FFF0000)
+rules = ctypes.create_string_buffer(b"".join(struct.pack("HBBI", *step) for step in steps))
+prctl = ctypes.CDLL(None).prctl
+assert prctl(38, 1, 0, 0, 0) == prctl(22, 2, struct.pack("HP", 4, ctypes.addressof(rules))) == 0
+state = {"w": ts.zeros(2)}
+try:
+    ts.save(state, path)
+except OSError as error:
+    assert (error.errno, error.filename) == (code, path)
+    print(error.strerror, ts.load(path)["w"].tolist(), os.listdir(os.path.dirname(path)))
+with open(path, "wb") as file:
+    ts.save(state, file)
+"""
+
+
+@pytest.mark.skipif((sys.platform, platform.machine()) != ("linux", "x86_64"), reason="seccomp")
+@pytest.mark.parametrize("name", NAMES)
+@pytest.mark.parametrize(
+    ("call", "code", "lack"), [(82, errno.ENOSYS, "rename"), (18, errno.EINVAL, "out of order")]
+)
+def test_a_mount_that_cannot_save_safely_gives_the_way_round(name, call, code, lack, tmp_path):
+    ts.save({"w": ts.ones(2)}, tmp_path / name)
+    output = run_python(ON_A_POOR_MOUNT, tmp_path / name, call, code)
+    assert lack in output
+    assert "open(path, 'wb')" in output
+    assert output.endswith(f"[1.0, 1.0] {[name]}\n")
+    assert ts.load(tmp_path / name)["w"].tolist() == [0, 0]

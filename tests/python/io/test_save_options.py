@@ -1,11 +1,17 @@
 """A save does what it was asked, or says why not."""
 
+import gzip
 import io
+import threading
 
+import fsspec
 import pytest
+import safetensors.torch
 import tensorsmith as ts
 import torch
 from support import saved_by_us
+
+pytestmark = pytest.mark.filterwarnings("error::UserWarning")
 
 
 @pytest.mark.parametrize(
@@ -23,3 +29,62 @@ def test_a_location_that_cannot_be_recorded_is_refused():
         saved_by_us(ts.ones(1), location="meta")
     with pytest.raises(ValueError, match="records no device"):
         saved_by_us({"w": ts.ones(1)}, format="safetensors", location="cpu")
+
+
+@pytest.mark.parametrize("protocol", ["memory", "file"])
+def test_the_format_follows_an_fsspec_files_name(protocol, tmp_path):
+    url = f"{protocol}://{tmp_path}/model.safetensors"
+    with fsspec.open(url, "wb") as file:
+        ts.save({"w": ts.ones(2)}, file)
+    with fsspec.open(url) as file:
+        assert safetensors.torch.load(file.read())["w"].tolist() == [1, 1]
+
+
+@pytest.mark.parametrize("name", ["m.onnx", "m.GGUF", "m.npz", "m.pt.gz", "m.safetensors.tmp"])
+def test_a_zip_under_another_formats_name_is_remarked_on(name, tmp_path):
+    with pytest.warns(UserWarning, match="zip format, which is not what") as seen:
+        ts.save(1, tmp_path / name)
+    assert seen[0].filename == __file__
+    ts.save(2, tmp_path / name, format="zip")
+    assert torch.load(tmp_path / name) == 2
+
+
+def test_the_usual_names_of_a_zip_draw_no_remark(tmp_path):
+    for name in ("m", "m.pt", "m.pth.tar", "m.bin", "m.ckpt", "m.pkl", "loss=0.25"):
+        ts.save(1, tmp_path / name)
+        assert torch.load(tmp_path / name) == 1
+    with gzip.open(tmp_path / "m.pt.gz", "wb") as file:
+        ts.save(1, file)
+
+
+@pytest.mark.filterwarnings("ignore::DeprecationWarning")
+def test_a_torchscript_module_is_not_silently_stripped_of_its_code(path, tmp_path):
+    module = torch.jit.trace(torch.nn.Linear(2, 3), torch.ones(2))
+    module.save(path)
+    before, loaded = path.read_bytes(), ts.load(path)
+    for obj in (loaded, {"model": [loaded]}):
+        with pytest.raises(ValueError, match="is TorchScript"):
+            ts.save(obj, path)
+    assert path.read_bytes() == before
+    for _ in range(2):
+        with pytest.warns(UserWarning, match="without its code") as seen:
+            ts.save(loaded, tmp_path / "copy.pt")
+    assert seen[0].filename == __file__
+    ts.save(loaded.state_dict(), path)
+    assert torch.equal(torch.load(path)["weight"], module.weight)
+
+
+def test_the_part_that_cannot_be_saved_is_named():
+    model = torch.nn.Sequential(torch.nn.ReLU())
+    model[0].lock = threading.Lock()
+    with pytest.raises(TypeError, match="'runs.1.0.lock', a lock"):
+        saved_by_us({"epoch": 1, "runs": [None, model]})
+
+
+def test_an_objects_own_error_passes_through():
+    class Unready(Exception):
+        def __reduce__(self):
+            raise self
+
+    with pytest.raises(Unready):
+        saved_by_us([Unready()])

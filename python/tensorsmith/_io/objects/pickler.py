@@ -49,6 +49,8 @@ class Pickler(_PythonPickler):  # type: ignore[misc]
         self._owners: list[Any] = []  # so that no identity is reused
         self._objects_open = 0
         self.array_keys: list[str] = []
+        self.holds_torchscript = False
+        self.failed_within: list[Any] = []  # what could not be saved, and all that holds it
 
     def run(self, obj: Any) -> tuple[bytes, list[SavedStorage]]:
         self.dump(obj)
@@ -56,21 +58,25 @@ class Pickler(_PythonPickler):  # type: ignore[misc]
 
     def save(self, obj: Any, save_persistent_id: bool = True) -> None:
         kind = type(obj)
-        if kind in _PLAIN or id(obj) in self.memo:
-            super().save(obj)
-        elif kind is SavedStorage:
-            self._save_id(obj)
-        elif kind is Opaque:
-            self._save_opaque(obj)
-        elif (stored := self._bare_storage(obj)) is not None:
-            self._save_id(stored)
-        elif isinstance(obj, _types.Constant) and not isinstance(obj, _types.layout):
-            self.save(self._named("torch", obj._name))
-        elif (reduced := self._reduce(obj)) is not None:
-            self.save_reduce(*reduced, obj=obj)
-        else:
-            with self._inside(not kind.__module__.startswith("collections")):
+        try:
+            if kind in _PLAIN or id(obj) in self.memo:
                 super().save(obj)
+            elif kind is SavedStorage:
+                self._save_id(obj)
+            elif kind is Opaque:
+                self._save_opaque(obj)
+            elif (stored := self._bare_storage(obj)) is not None:
+                self._save_id(stored)
+            elif isinstance(obj, _types.Constant) and not isinstance(obj, _types.layout):
+                self.save(self._named("torch", obj._name))
+            elif (reduced := self._reduce(obj)) is not None:
+                self.save_reduce(*reduced, obj=obj)
+            else:
+                with self._inside(not kind.__module__.startswith("collections")):
+                    super().save(obj)
+        except Exception:
+            self.failed_within.append(obj)
+            raise
 
     @contextlib.contextmanager
     def _inside(self, is_object: bool = True) -> Iterator[None]:
@@ -207,7 +213,13 @@ class Pickler(_PythonPickler):  # type: ignore[misc]
 
     def _torch_tensor(self, tensor: Any) -> _Reduced | None:
         """PyTorch itself reduces all but the plain ones."""
+        from ..._interop.torch import require_values, with_zeros_stored
+
         torch = sys.modules["torch"]
+        if type(tensor) is torch.Tensor and (stored := with_zeros_stored(tensor)) is not tensor:
+            reduced: _Reduced = stored.__reduce_ex__(self.proto)
+            return reduced
+        require_values(tensor)
         if type(tensor) is not torch.Tensor or vars(tensor) or tensor.layout != torch.strided:
             return None
         if tensor.is_quantized or tensor.is_nested or tensor.is_conj() or tensor.is_neg():
@@ -302,6 +314,7 @@ class Pickler(_PythonPickler):  # type: ignore[misc]
         if obj._callee is None:
             self._save_name(obj)
             return
+        self.holds_torchscript |= obj._path[0].partition(".")[0] == "__torch__"
         with self._inside():
             if obj._opaque_kwargs:
                 self.save(self._named("copyreg", "__newobj_ex__"))

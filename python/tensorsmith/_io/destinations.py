@@ -1,0 +1,65 @@
+"""Paths and file objects as things to save to."""
+
+from __future__ import annotations
+
+import contextlib
+import io
+import os
+from collections.abc import Iterator
+from typing import Any
+
+from .. import _core
+from .sources import FileLike, as_path
+
+# A zip under such a name would not open in the programs that the name is meant for.
+_OTHER_FORMATS = frozenset(
+    f".{suffix}"
+    for group in (
+        "onnx ort gguf ggml tflite pb mlmodel mlpackage engine pte pt2 ptl nemo distcp",
+        "npy npz h5 hdf5 keras msgpack flax joblib mat parquet json safetensor sft",
+    )
+    for suffix in group.split()
+)
+# A file object of such a name does the compressing itself.
+_COMPRESSED = frozenset({".gz", ".tgz", ".bz2", ".xz", ".zst", ".lz4"})
+
+
+def name_of(f: FileLike) -> str:
+    """Python's files have a `name`, and fsspec's a `path`."""
+    names = map(as_path, (f, getattr(f, "name", None), getattr(f, "path", None)))
+    return next(filter(None, names), "")
+
+
+def misleading_suffix(f: FileLike) -> str | None:
+    """The part of the name that promises something other than PyTorch's zip."""
+    name = os.path.basename(name_of(f)).lower()
+    suffix = os.path.splitext(name)[1]
+    if suffix in _OTHER_FORMATS or (suffix in _COMPRESSED and as_path(f) is not None):
+        return suffix
+    return ".safetensors" if name.removesuffix(suffix).endswith(".safetensors") else None
+
+
+@contextlib.contextmanager
+def sink_for(f: Any, durable: bool) -> Iterator[_core.Sink]:
+    path = as_path(f)
+    if path is not None:
+        file = _core.open_for_saving(path, durable)
+        try:
+            yield file
+            file.commit()
+        finally:
+            file.discard()
+        return
+    if isinstance(f, io.TextIOBase) or not hasattr(f, "write"):
+        raise TypeError(f"expected a path or a file opened with 'wb', not {type(f).__name__}")
+
+    def write_all(content: bytes) -> None:
+        while content:
+            written = f.write(content)
+            if written == 0 or (written is None and isinstance(f, io.RawIOBase)):
+                raise OSError("the file object takes no more bytes; save to one that blocks")
+            content = b"" if written is None else content[written:]
+
+    yield _core.CallbackSink(write_all)
+    if hasattr(f, "flush"):
+        f.flush()
