@@ -63,6 +63,8 @@ class Pickler(_PythonPickler):  # type: ignore[misc]
                 super().save(obj)
             elif kind is SavedStorage:
                 self._save_id(obj)
+            elif kind is collections.OrderedDict and not obj and not vars(obj):
+                self.save_reduce(kind, (), obj=obj)  # Every tensor has one, and this is quicker.
             elif kind is Opaque:
                 self._save_opaque(obj)
             elif (stored := self._bare_storage(obj)) is not None:
