@@ -5,6 +5,49 @@ import os
 
 import pytest
 import tensorsmith as ts
+from support import run_python
+
+# Each writer goes through every change of layout, and each version is a number of its own.
+CROWD = """
+import concurrent.futures, itertools, multiprocessing, random, sys, warnings
+import tensorsmith as ts
+
+folder, loads = sys.argv[1], int(sys.argv[2])
+warnings.simplefilter("error")
+context = multiprocessing.get_context("fork")
+has_ended = context.Event()
+
+def save(version, files):
+    state = {str(i): ts.full((1,), version) for i in range(12)}
+    ts.save(state, folder + "/model.safetensors", max_shard_size=96 // files, durable=False)
+
+def write(first):
+    choices = random.Random(first)
+    for version in itertools.count(first, 2):
+        save(version, choices.choice((1, 2, 4, 4, 12, 12)))
+        if has_ended.wait(choices.uniform(0, 0.002)):
+            return
+
+def read(count):
+    seen = set()
+    for _ in range(count):
+        state = ts.load(folder)
+        (version,) = {tensor.item() for tensor in state.values()}
+        assert len(state) == 12
+        seen.add(version)
+    return seen
+
+save(0, 4)
+with concurrent.futures.ProcessPoolExecutor(4, context) as pool:
+    writers = [pool.submit(write, first) for first in (1, 2)]
+    try:
+        seen = set().union(*pool.map(read, [loads // 2] * 2))
+    finally:
+        has_ended.set()
+    for writer in writers:
+        writer.result()
+print(*(sum(version % 2 == parity for version in seen) for parity in (0, 1)))
+"""
 
 
 def save(folder, value, files, name="model.safetensors", **options):
@@ -17,6 +60,12 @@ def version_in(path):
     assert len(state) == 12
     (version,) = {tensor.item() for tensor in state.values()}
     return version
+
+
+def test_two_writers_and_two_readers_give_no_mix_and_no_error_in_10000_loads(tmp_path):
+    versions_seen_of_each_writer = map(int, run_python(CROWD, tmp_path, 10_000).split())
+    assert min(versions_seen_of_each_writer) > 10
+    assert not [name for name in os.listdir(tmp_path) if "tensorsmith" in name]
 
 
 @pytest.mark.parametrize("layouts", [(12, 12, 12), (12, 6, 4), (1, 12, 1), (1, 2, 2)])
