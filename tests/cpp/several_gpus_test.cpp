@@ -53,7 +53,10 @@ TEST_CASE("work on one GPU makes no context on another, from any thread") {
   // More than the pool keeps, so that streams and pinned memory are given back.
   std::vector<std::unique_ptr<ts::detail::Lane>> lanes(48);
   for (auto& lane : lanes) lane = backend.make_lane();
-  on_new_thread([&] { lanes.clear(); });
+  on_new_thread([&] {
+    lanes.clear();
+    CHECK(stand_in::bound_device() == -1);
+  });
 
   CHECK(machine().launches > 0);
   CHECK(machine().contexts == std::set{1});
