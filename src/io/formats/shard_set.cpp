@@ -132,7 +132,7 @@ void ShardSet::survey() {
   };
   require_writable(path_);
   inherit_from(path_.filename());
-  had_whole_ = strictest_.has_value();
+  had_whole_ = strictest_.has_value() || fs::is_symlink(path_);
   if (!lock_) return;
   require_writable(index_);
   indexed_ = read_index().value_or(NameSet());

@@ -95,6 +95,12 @@ def test_a_save_over_links_to_a_set_leaves_that_set(files, tmp_path):
     assert (version_in(original), version_in(linked)) == (1, 2)
 
 
+def test_shards_supersede_a_link_that_leads_nowhere(tmp_path):
+    (tmp_path / "model.safetensors").symlink_to("absent")
+    save(tmp_path, 1, 2)
+    assert (len(os.listdir(tmp_path)), version_in(tmp_path)) == (3, 1)
+
+
 def test_a_save_removes_only_its_own_files(tmp_path):
     others = {"model-00001-of-00009.safetensors", "model-0-of-the-week.safetensors", "notes"}
     for name in others:
