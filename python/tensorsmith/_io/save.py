@@ -9,12 +9,13 @@ from .. import _core
 from .._interop import adopt, is_foreign
 from .._tensor import Tensor
 from .._types import DeviceLike, device
-from .archives.zip_writer import write_zip
+from .archives.zip_writer import PlannedZip
 from .destinations import misleading_suffix, name_of, sink_for
 from .objects.pickler import Pickler
 from .objects.torch_names import ARRAY_KEYS_RECORD
 from .progress import Progress, Report, reporting
 from .refusals import culprit, refuse
+from .rehearsal import require_loadable
 from .sources import FileLike, as_path
 
 
@@ -80,11 +81,12 @@ def save_zip(
     obj: Any, f: FileLike, durable: bool, report: Report | None, location: str | None = None
 ) -> None:
     pickler = Pickler(location)
-    records = _records(obj, pickler)
+    archive = PlannedZip(_records(obj, pickler))
+    require_loadable(archive)
     if pickler.holds_torchscript:
         _guard_torchscript(as_path(f))
     with sink_for(f, durable) as sink:
-        write_zip(sink, records, report)
+        archive.write(sink, report)
 
 
 def _guard_torchscript(path: str | None) -> None:

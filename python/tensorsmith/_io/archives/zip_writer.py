@@ -2,7 +2,9 @@
 
 from __future__ import annotations
 
+import bisect
 import struct
+from collections.abc import Sequence
 from typing import Any
 
 from ... import _core
@@ -85,23 +87,45 @@ def _end_records(count: int, start: int, size: int) -> bytes:
     )
 
 
-def write_zip(
-    sink: _core.Sink, records: dict[str, bytes | _core.Storage], report: Report | None
-) -> None:
-    parts: list[Any] = []
-    entries: dict[int, _Entry] = {}  # by the place of their content among the parts
-    position = 0
-    for name, content in records.items():
-        entry = _Entry(
-            name, len(content) if isinstance(content, bytes) else content.nbytes(), position
-        )
-        header = entry.header()
-        descriptor = entry.descriptor() if entry.size else b""
-        entries[len(parts) + 1] = entry
-        parts += header, content, (descriptor, 4) if descriptor else b""
-        position += len(header) + entry.size + len(descriptor)
-    crcs = _core.write_parts(sink, parts, report)
-    directory = b"".join(entry.directory_entry(crcs[index]) for index, entry in entries.items())
-    _core.write_parts(
-        sink, [directory + _end_records(len(entries), position, len(directory))], None
-    )
+class PlannedZip:
+    """An archive whose every byte has its place, though none is written yet."""
+
+    def __init__(self, records: dict[str, bytes | _core.Storage]) -> None:
+        self._parts: list[Any] = []  # each record's header, content and descriptor
+        self._entries: list[_Entry] = []
+        self._starts: list[int] = []  # of each part, and then of the directory
+        position = 0
+        for name, content in records.items():
+            size = len(content) if isinstance(content, bytes) else content.nbytes()
+            entry = _Entry(name, size, position)
+            header = entry.header()
+            descriptor = entry.descriptor() if size else b""
+            self._entries.append(entry)
+            self._parts += header, content, (descriptor, 4) if descriptor else b""
+            self._starts += position, position + len(header), position + len(header) + size
+            position += len(header) + size + len(descriptor)
+        self._starts.append(position)
+
+    def _directory(self, crcs: Sequence[int]) -> bytes:
+        listing = b"".join(map(_Entry.directory_entry, self._entries, crcs))
+        return listing + _end_records(len(self._entries), self._starts[-1], len(listing))
+
+    def write(self, sink: _core.Sink, report: Report | None) -> None:
+        crcs = _core.write_parts(sink, self._parts, report)
+        _core.write_parts(sink, [self._directory(crcs[1::3])], None)
+
+    def without_data(self, name: str) -> _core.Source:
+        """The archive as it will be, but with zeros for its storages and checksums."""
+        directory = self._directory([0] * len(self._entries))
+        parts = [*self._parts, directory]
+        starts = [*self._starts, self._starts[-1] + len(directory)]
+
+        def read_into(offset: int, view: memoryview) -> int:
+            index = bisect.bisect_right(starts, offset) - 1
+            part, skip = parts[index], offset - starts[index]
+            size = min(len(view), starts[index + 1] - offset)
+            content = part[0] if isinstance(part, tuple) else part
+            view[:size] = content[skip : skip + size] if isinstance(content, bytes) else bytes(size)
+            return size
+
+        return _core.Source.of_callback(read_into, name, starts[-1])
