@@ -38,7 +38,7 @@ struct Reading {
     if (place.is_none()) return made;
     made.place = [this](const Storage& filled, std::string_view location) {
       const WithGil gil;
-      return place(filled, text_to_python(location)).cast<Storage>();
+      return call_python(place, filled, text_to_python(location)).cast<Storage>();
     };
     return made;
   }
@@ -47,7 +47,7 @@ struct Reading {
     if (listener.is_none()) return {};
     return [listener](const std::string& message) {
       const WithGil gil;
-      listener(message_to_python(message));
+      call_python(listener, message_to_python(message));
     };
   }
 };
@@ -62,7 +62,8 @@ class Destinations {
     if (tensor.stored() != nullptr) {
       const auto [known, is_new] = devices_.try_emplace(tensor.location());
       if (is_new)
-        known->second = reading_.device_for(text_to_python(tensor.location())).cast<Device>();
+        known->second =
+            call_python(reading_.device_for, text_to_python(tensor.location())).cast<Device>();
       device = known->second;
     }
     return {&tensor, {}, device, {}, dtype_in_load(tensor, reading_.dtype)};

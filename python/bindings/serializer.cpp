@@ -107,7 +107,7 @@ Progress reporting_to(py::handle callback) {
   return [callback](std::uint64_t done, std::uint64_t total) {
     const WithGil gil;
     if (PyErr_CheckSignals() != 0) throw py::error_already_set();
-    if (!callback.is_none()) callback(done, total);
+    if (!callback.is_none()) call_python(callback, done, total);
   };
 }
 

@@ -34,7 +34,7 @@ class CallbackSource final : public Source {
       while (!part.empty()) {
         const auto view = py::memoryview::from_memory(part.data(), std::ssize(part));
         const auto got = with_view(view, [&] {
-                           return py::handle(read_into_.get())(offset, view);
+                           return call_python(read_into_.get(), offset, view);
                          }).cast<std::size_t>();
         if (got == 0 || got > part.size()) throw_ended_at(offset);
         part = part.subspan(got);

@@ -92,6 +92,7 @@ def test_a_pipe_gets_every_byte(format, path):
         "ts.save(state, io.BytesIO(), progress=linger)",
         "ts.load(File(content.getvalue()))",
         "ts.load(io.BytesIO(content.getvalue()), progress=linger)",
+        "ts.load(io.BytesIO(content.getvalue()), map_location=linger)",
     ],
 )
 def test_the_interpreter_exits_cleanly_while_a_daemon_thread_is_at_work(work):
