@@ -34,9 +34,7 @@ void save(const Folder& folder, double value, int files, bool durable = false) {
 }
 
 double version_in(const Folder& folder) {
-  fs::path path = folder.path() / "model.safetensors";
-  if (!fs::exists(path)) path += ".index.json";
-  const ts::NamedTensors tensors = ts::SafetensorsFile(path).load_all();
+  const ts::NamedTensors tensors = ts::SafetensorsFile(folder.path()).load_all();
   REQUIRE(tensors.size() == kTensors);
   const double version = values_of(tensors.begin()->second)[0];
   for (const auto& [name, tensor] : tensors) REQUIRE(values_of(tensor) == Values(4, version));
