@@ -9,6 +9,7 @@ from collections.abc import Iterator
 from typing import Any
 
 from .. import _core
+from .._limits import limits
 from .sources import FileLike, as_path
 
 # A zip under such a name would not open in the programs that the name is meant for.
@@ -37,6 +38,16 @@ def misleading_suffix(f: FileLike) -> str | None:
     if suffix in _OTHER_FORMATS or (suffix in _COMPRESSED and as_path(f) is not None):
         return suffix
     return ".safetensors" if name.removesuffix(suffix).endswith(".safetensors") else None
+
+
+def is_torchscript(path: str) -> bool:
+    if not os.path.isfile(path):
+        return False
+    try:
+        with contextlib.closing(_core.Catalog.of_path(path, False, limits)) as catalog:
+            return catalog.format == "torchscript"
+    except _core.CheckpointError:
+        return False
 
 
 @contextlib.contextmanager

@@ -1,7 +1,6 @@
 from __future__ import annotations
 
 import os
-import warnings
 from collections.abc import Mapping
 from typing import Any
 
@@ -10,7 +9,8 @@ from .._interop import adopt, is_foreign
 from .._tensor import Tensor
 from .._types import DeviceLike, device
 from .archives.zip_writer import PlannedZip
-from .destinations import misleading_suffix, name_of, sink_for
+from .destinations import is_torchscript, misleading_suffix, name_of, sink_for
+from .faults import warn
 from .objects.pickler import Pickler
 from .objects.torch_names import ARRAY_KEYS_RECORD
 from .progress import Progress, Report, reporting
@@ -42,28 +42,27 @@ def save(
         It need not be present. Without it, each is tagged with the device that it lies on.
     progress: True for a bar on a terminal, or a function of (bytes done, bytes in all).
     """
-    chosen = chosen_format(f, format)
+    chosen = _chosen_format(f, format)
     if chosen == "zip" and (metadata is not None or max_shard_size is not None):
         raise ValueError("metadata and max_shard_size are for format='safetensors'")
     if chosen != "zip" and location is not None:
         raise ValueError("safetensors records no device; leave location out, or use format='zip'")
     tag = None if location is None else _tag_for(location)
     if format is None and chosen == "zip" and (suffix := misleading_suffix(f)):
-        warnings.warn(
+        warn(
             f"{name_of(f)!r} is saved in PyTorch's zip format, which is not what {suffix} means; "
-            "end the name with .pt or .safetensors, or pass format=",
-            stacklevel=2,
+            "end the name with .pt or .safetensors, or pass format="
         )
     with reporting(progress, "saving") as report:
         if chosen == "zip":
-            save_zip(obj, f, durable, report, tag)
+            _save_zip(obj, f, durable, report, tag)
         else:
             _save_safetensors(
                 _named_tensors(obj), f, dict(metadata or {}), max_shard_size, durable, report
             )
 
 
-def chosen_format(f: FileLike, format: str | None) -> str:
+def _chosen_format(f: FileLike, format: str | None) -> str:
     if format not in (None, "zip", "safetensors"):
         raise ValueError(f"format is 'zip' or 'safetensors', not {format!r}")
     return format or ("safetensors" if name_of(f).lower().endswith(".safetensors") else "zip")
@@ -77,8 +76,8 @@ def _tag_for(location: DeviceLike) -> str:
     return place.type if place.type in ("cpu", "mps") else str(place)
 
 
-def save_zip(
-    obj: Any, f: FileLike, durable: bool, report: Report | None, location: str | None = None
+def _save_zip(
+    obj: Any, f: FileLike, durable: bool, report: Report | None, location: str | None
 ) -> None:
     pickler = Pickler(location)
     archive = PlannedZip(_records(obj, pickler))
@@ -91,19 +90,9 @@ def save_zip(
 
 def _guard_torchscript(path: str | None) -> None:
     loss = "a TorchScript module is saved without its code, so PyTorch cannot load it"
-    if path is not None and os.path.isfile(path) and _is_torchscript(path):
+    if path is not None and is_torchscript(path):
         raise ValueError(f"{path!r} is TorchScript, and is left as it is: {loss}; use another name")
-    warnings.warn(f"{loss}; save its .state_dict() instead", stacklevel=4)
-
-
-def _is_torchscript(path: str) -> bool:
-    from .lazy import open as open_checkpoint
-
-    try:
-        with open_checkpoint(path, "meta") as checkpoint:
-            return checkpoint.format == "torchscript"
-    except _core.CheckpointError:
-        return False
+    warn(f"{loss}; save its .state_dict() instead")
 
 
 def _records(obj: Any, pickler: Pickler) -> dict[str, bytes | _core.Storage]:
@@ -161,4 +150,4 @@ def _save_safetensors(
     for remark in _core.save_safetensors(
         path, tensors, metadata, max_shard_size or 0, durable, report
     ):
-        warnings.warn(os.fsdecode(remark), stacklevel=3)
+        warn(os.fsdecode(remark))
