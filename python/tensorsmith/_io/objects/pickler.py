@@ -356,5 +356,5 @@ def _stable_order(member: Any) -> str:
     """A set's own order changes from one process to the next."""
     if isinstance(member, (frozenset, tuple)):
         parts = list(map(_stable_order, member))
-        return repr(sorted(parts) if isinstance(member, frozenset) else parts)
+        return f"[{', '.join(sorted(parts) if isinstance(member, frozenset) else parts)}]"
     return repr(member) if isinstance(member, (str, bytes, int, float, complex, type(None))) else ""
