@@ -93,7 +93,7 @@ BEYOND_A_LOAD = {
     "a key that doubles": lambda: {nested(lambda inner: (inner, inner), 21): 1},
     "colliding keys": lambda: dict.fromkeys(i * (2**61 - 1) for i in range(6000)),
     "many copies": many_copies,
-    "a high rank": lambda: torch.ones([1] * 300),
+    "a high rank": lambda: torch.ones([1] * 65),
     "a vast view": lambda: torch.ones(1).expand(2**31, 2**31),
     "a long class name": lambda: ts.Opaque("module", "N" * 2000),
 }
@@ -117,7 +117,7 @@ def test_a_location_that_a_load_would_refuse(path):
         lambda: dict.fromkeys(range(100_000)),
         lambda: [[0] * 1000] * 10_000,
         lambda: Config("masks", np.zeros((1000, 1000), bool)),
-        lambda: torch.ones([1] * 255),
+        lambda: torch.ones([1] * 64),
     ],
 )
 def test_large_but_ordinary_objects_are_saved(obj, path):
@@ -126,7 +126,7 @@ def test_large_but_ordinary_objects_are_saved(obj, path):
 
 def test_safetensors_headers(tmp_path):
     path = tmp_path / "model.safetensors"
-    assert is_saved({"k" * 1_000_000 + "\0": ts.ones([1] * 300), "": ts.ones(0, 2**40)}, path)
+    assert is_saved({"k" * 1_000_000 + "\0": ts.ones([1] * 64), "": ts.ones(0, 2**40)}, path)
     assert not is_saved({"k" * 100_000_000: ts.ones(1)}, path)
     assert not is_saved({"\udc80": ts.ones(1)}, path)
     with pytest.raises(ValueError, match="an index may have"):
