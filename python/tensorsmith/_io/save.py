@@ -8,9 +8,9 @@ from .. import _core
 from .._interop import adopt, is_foreign
 from .._tensor import Tensor
 from .._types import DeviceLike, device
+from .._warnings import warn
 from .archives.zip_writer import PlannedZip
 from .destinations import is_torchscript, misleading_suffix, name_of, sink_for
-from .faults import warn
 from .objects.pickler import Pickler
 from .objects.torch_names import ARRAY_KEYS_RECORD
 from .progress import Progress, Report, reporting
