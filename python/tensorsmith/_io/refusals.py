@@ -35,6 +35,6 @@ def culprit(within: list[Any]) -> tuple[str, Any]:
             return ".".join(steps), holder
         if isinstance(holder, (Mapping, list, tuple)):
             places = holder.items() if isinstance(holder, Mapping) else enumerate(holder)
-            found = [key for key, value in places if value is part and key not in MODULE_TABLES]
-            steps += map(str, found[:1])
+            found = [str(key) for key, value in places if value is part]
+            steps += [key for key in found[:1] if key not in MODULE_TABLES]
     return ".".join(steps), within[0]
