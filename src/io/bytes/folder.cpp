@@ -27,6 +27,11 @@ class LocalFolder final : public Folder {
     return path.find('\0') == std::string::npos && fs::is_regular_file(path_ / path, ignored);
   }
 
+  bool has_other(const std::string& path) const override {
+    const fs::file_status status = fs::symlink_status(path_ / path);
+    return fs::exists(status) && !fs::is_regular_file(status);
+  }
+
   std::shared_ptr<Source> open(const std::string& path) const override {
     try {
       return has_file(path) ? FileSource::open_sparingly(path_ / path) : nullptr;

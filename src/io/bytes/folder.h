@@ -18,6 +18,8 @@ class Folder {
   /// The names directly within it; none if it is not a folder.
   virtual std::set<std::string> list() const = 0;
   virtual bool has_file(const std::string& path) const = 0;
+  /// Whether something is there that is not a plain file: a folder or a link, say.
+  virtual bool has_other(const std::string& path) const = 0;
   /// Null if there is no such file.
   virtual std::shared_ptr<Source> open(const std::string& path) const = 0;
   virtual std::unique_ptr<Folder> subfolder(const std::string& path) const = 0;

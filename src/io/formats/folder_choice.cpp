@@ -131,7 +131,7 @@ std::string choose_among(Names names) {
 
 Parsed read_chosen(const Folder& folder, const std::string& chosen, Catalog& catalog) {
   std::shared_ptr<Source> source = folder.open(chosen);
-  if (!source && folder.has_file(chosen)) throw Superseded();
+  if (!source && !folder.has_other(chosen)) throw Superseded();
   if (!source) refuse("holds ", quoted_name(chosen), ", which is not a file; give the path of one");
   catalog.name = source->name();
   Parsed parsed = read_file({catalog.keep(std::move(source)), &folder, chosen}, catalog);
