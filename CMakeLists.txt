@@ -25,7 +25,8 @@ find_package(Threads REQUIRED)
 find_package(ZLIB REQUIRED)
 
 file(GLOB_RECURSE library_sources CONFIGURE_DEPENDS
-  src/core/*.cpp src/ops/*.cpp src/io/*.cpp src/autograd/*.cpp src/host/*.cpp src/cpu/*.cpp)
+  src/core/*.cpp src/ops/*.cpp src/io/*.cpp src/autograd/*.cpp src/host/*.cpp src/cpu/*.cpp
+  src/gpu/*.cpp)
 add_library(tensorsmith SHARED ${library_sources})
 add_library(tensorsmith::tensorsmith ALIAS tensorsmith)
 target_compile_features(tensorsmith PUBLIC cxx_std_20)

@@ -13,12 +13,6 @@ namespace tensorsmith::detail {
 namespace metal {
 namespace {
 
-// In the order of ComputeArgs.
-constexpr Kernel kComputeKernels[] = {{"map", "map_items"},          {"reduce", "reduce_items"},
-                                      {"product", "multiply_items"}, {"rows", "gather_rows"},
-                                      {"rows", "scatter_rows"},      {"cell", "step_cells"}};
-static_assert(std::size(kComputeKernels) == std::variant_size_v<ComputeArgs>);
-
 class MetalQueue final : public Queue {
  public:
   MetalQueue(id<MTLDevice> device, Pipelines& pipelines, GraphCache& graphs)
@@ -30,20 +24,15 @@ class MetalQueue final : public Queue {
   void copy_bytes(Address out, Address in, std::uint64_t size) override {
     pooled([&] { commands_.copy_bytes(out, in, size); });
   }
-  void fill(void* out, const kernels::FillArgs& args) override {
-    pooled([&] { commands_.dispatch({"fill", "fill_runs"}, std::array{out}, args); });
-  }
+  void fill(void* out, const kernels::FillArgs& args) override { run({out, out, out, out}, args); }
   void copy(void* out, void* in, const kernels::CopyArgs& args) override {
-    pooled([&] { commands_.copy(out, in, args); });
+    run({out, in, in, in}, args);
   }
   void transpose(void* out, void* in, const kernels::TransposeArgs& args) override {
-    pooled([&] { commands_.dispatch({"copy", "transpose_tiles"}, std::array{out, in}, args); });
+    run({out, in, in, in}, args);
   }
   void compute(const Buffers& buffers, const ComputeArgs& args) override {
-    const Kernel& kernel = kComputeKernels[args.index()];
-    pooled([&] {
-      std::visit([&](const auto& chosen) { commands_.dispatch(kernel, buffers, chosen); }, args);
-    });
+    std::visit([&](const auto& chosen) { run(buffers, chosen); }, args);
   }
   void call(const Call& call) override {
     pooled([&] { runner_.run(call); });
@@ -60,6 +49,10 @@ class MetalQueue final : public Queue {
   }
 
  private:
+  void run(const Buffers& buffers, const gpu::Work& work) {
+    pooled([&] { commands_.run(buffers, work); });
+  }
+
   Commands commands_;
   GraphRunner runner_;
 };
@@ -86,8 +79,9 @@ class MetalBackend final : public Backend {
               .max_buffer_size = device_.maxBufferLength,
               .advised_memory = advised,
               .memory_limit = advised + advised / 2,
-              .tile_edge = kernels::kThreadTileEdge,
-              .has_float64 = false};
+              .tile_edge = kernels::kGpuTileEdge,
+              .has_float64 = false,
+              .has_threadgroups = true};
     }
   }
 

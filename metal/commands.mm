@@ -4,18 +4,16 @@
 #include <utility>
 
 #include "core/checked.h"
+#include "dispatch_limits.h"
 #include "pool.h"
 #include "tensorsmith/error.h"
 
 namespace tensorsmith::detail::metal {
 namespace {
 
-// A command buffer is committed once it holds this much, or when something waits for it.
-constexpr std::uint64_t kOperationsPerBuffer = 256;
-constexpr std::uint64_t kBytesPerBuffer = 64 * kMiB;
-// Metal cuts a grid to 32 bits without a word.
-constexpr std::uint64_t kItemsPerDispatch = 1 << 30;
-constexpr NSUInteger kGroupSize = 256;
+// Work is submitted once this much has gathered, or when something waits for it.
+constexpr std::uint64_t kOperationsPerSubmission = 256;
+constexpr std::uint64_t kStepsPerSubmission = 64 * kMiB / gpu::kBytesPerStep;
 constexpr NSUInteger kIdleFill = 4;
 
 template <typename Object>
@@ -116,57 +114,55 @@ id<MTLCommandBuffer> Commands::lend() {
   return open_buffer();
 }
 
-void Commands::take_back(id<MTLCommandBuffer> current, std::uint64_t bytes) {
+void Commands::take_back(id<MTLCommandBuffer> current) {
   if (current != open_) continued_.push_back(open_);
   open_ = current;
-  count(bytes);
 }
 
-void Commands::count(std::uint64_t bytes) {
+void Commands::make_room(std::uint64_t steps) {
+  if (open_steps_ > 0 && open_steps_ + steps > kDispatchLimits.steps) {
+    [lend() commit];
+    take_back(nil);
+    open_steps_ = 0;
+  }
   ++operations_;
-  bytes_ += bytes;
+  steps_ += steps;
+  open_steps_ += steps;
 }
 
 bool Commands::is_full() const {
-  return operations_ >= kOperationsPerBuffer || bytes_ >= kBytesPerBuffer;
+  return operations_ >= kOperationsPerSubmission || steps_ >= kStepsPerSubmission;
 }
 
 void Commands::fill_bytes(Address out, std::uint64_t size, std::uint8_t value) {
+  make_room(size / gpu::kBytesPerStep);
   [blit_encoder() fillBuffer:buffer_of(out.buffer) range:NSMakeRange(out.offset, size) value:value];
-  count(size);
 }
 
 void Commands::copy_bytes(Address out, Address in, std::uint64_t size) {
+  make_room(size / gpu::kBytesPerStep);
   [blit_encoder() copyFromBuffer:buffer_of(in.buffer)
                     sourceOffset:in.offset
                         toBuffer:buffer_of(out.buffer)
                destinationOffset:out.offset
                             size:size];
-  count(size);
 }
 
-void Commands::copy(void* out, void* in, const kernels::CopyArgs& args) {
-  dispatch({"copy", args.from == args.to ? "move_items" : "cast_items"}, std::array{out, in}, args);
-}
-
-void Commands::dispatch(const Kernel& kernel, std::span<void* const> buffers, const void* args,
-                        std::size_t args_size, std::uint64_t items) {
-  id<MTLComputePipelineState> pipeline = pipelines_.get(kernel);
-  id<MTLComputeCommandEncoder> encoder = compute_encoder();
-  [encoder setComputePipelineState:pipeline];
-  // Offsets travel in the arguments, where Metal asks no alignment of them.
-  for (std::size_t i = 0; i < buffers.size(); ++i) {
-    [encoder setBuffer:buffer_of(buffers[i]) offset:0 atIndex:i];
-  }
-  [encoder setBytes:args length:args_size atIndex:kArgsIndex];
-  const NSUInteger group = std::min(kGroupSize, pipeline.maxTotalThreadsPerThreadgroup);
-  for (std::uint64_t first = 0; first < items; first += kItemsPerDispatch) {
-    const NSUInteger threads = std::min(kItemsPerDispatch, items - first);
-    [encoder setBytes:&first length:sizeof first atIndex:kFirstItemIndex];
-    [encoder dispatchThreads:MTLSizeMake(threads, 1, 1)
-        threadsPerThreadgroup:MTLSizeMake(std::min(group, threads), 1, 1)];
-  }
-  count(4 * items);
+void Commands::run(const Buffers& buffers, const gpu::Work& work) {
+  gpu::plan(work, kDispatchLimits, [&](const gpu::Dispatch& dispatch) {
+    id<MTLComputePipelineState> pipeline = pipelines_.get(dispatch.kernel);
+    make_room(dispatch.steps);
+    id<MTLComputeCommandEncoder> encoder = compute_encoder();
+    [encoder setComputePipelineState:pipeline];
+    // Offsets travel in the arguments, where Metal asks no alignment of them.
+    for (std::size_t i = 0; i < buffers.size(); ++i) {
+      [encoder setBuffer:buffer_of(buffers[i]) offset:0 atIndex:i];
+    }
+    static_assert(sizeof work < 4096, "setBytes takes less than 4 KB");
+    [encoder setBytes:dispatch.args.data() length:dispatch.args.size() atIndex:kArgsIndex];
+    [encoder dispatchThreadgroups:MTLSizeMake(dispatch.groups, 1, 1)
+            threadsPerThreadgroup:MTLSizeMake(kernels::kGroupSize, 1, 1)];
+  });
 }
 
 std::shared_ptr<Fence> Commands::submit(bool timed) {
@@ -188,8 +184,7 @@ std::shared_ptr<Fence> Commands::submit(bool timed) {
   }];
   [buffer commit];
   open_ = nil;
-  operations_ = 0;
-  bytes_ = 0;
+  operations_ = steps_ = open_steps_ = 0;
   continued_.push_back(buffer);
   return std::make_shared<MetalFence>(std::exchange(continued_, {}), event, value);
 }

@@ -42,7 +42,8 @@ void copy_array(Commands& commands, const Array& out, const Array& in) {
     args.walk.strides[0][d] = out.strides[2 - d] * itemsize(out.dtype);
     args.walk.strides[1][d] = in.strides[2 - d] * itemsize(in.dtype);
   }
-  commands.copy(out.address.buffer, in.address.buffer, args);
+  void* const source = in.address.buffer;
+  commands.run({out.address.buffer, source, source, source}, args);
 }
 
 MPSGraphExecutionDescriptor* on_the_gpu_alone() {
@@ -147,13 +148,14 @@ void GraphRunner::run(const Call& call) {
       results[graph.outputs[i - input_count]] = placeholders[i].data();
     }
   }
+  commands_.make_room(bytes / gpu::kBytesPerStep);
   MPSCommandBuffer* buffer = [MPSCommandBuffer commandBufferWithCommandBuffer:commands_.lend()];
   [graph.graph encodeToCommandBuffer:buffer
                                feeds:feeds
                     targetOperations:nil
                    resultsDictionary:results
                  executionDescriptor:on_the_gpu_alone()];
-  commands_.take_back(buffer.rootCommandBuffer, bytes);
+  commands_.take_back(buffer.rootCommandBuffer);
   for (std::size_t i = input_count; i < placeholders.size(); ++i) placeholders[i].scatter();
 }
 

@@ -71,12 +71,6 @@ Tensors build_routine(MPSGraph* graph, const GraphKey& key, const Tensors& in) {
     case Routine::Product:
     case Routine::AddProduct:
       return build_product(graph, in);
-    case Routine::Sum:
-      return {[graph reductionSumWithTensor:in[0] axis:1 name:nil]};
-    case Routine::Largest:
-      return {[graph reductionMaximumPropagateNaNWithTensor:in[0] axis:1 name:nil]};
-    case Routine::Smallest:
-      return {[graph reductionMinimumPropagateNaNWithTensor:in[0] axis:1 name:nil]};
     default:
       return build_lstm(graph, key, in);
   }

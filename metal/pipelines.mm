@@ -26,8 +26,8 @@ MTLCompileOptions* exact_options() {
   return options;
 }
 
-[[noreturn]] void throw_unbuilt(std::string_view what, NSError* error) {
-  throw Error(text("Metal could not build \"", what, "\": ", message_of(error),
+[[noreturn]] void throw_unbuilt(std::string_view what, std::string_view why) {
+  throw Error(text("Metal could not build \"", what, "\": ", why,
                    "; please report this with the output of `tensorsmith doctor`"));
 }
 
@@ -45,21 +45,26 @@ id<MTLLibrary> Pipelines::library(std::string_view family) {
   library = [device_ newLibraryWithSource:[NSString stringWithUTF8String:shader_source(family)]
                                   options:exact_options()
                                     error:&error];
-  if (library == nil) throw_unbuilt(family, error);
+  if (library == nil) throw_unbuilt(family, message_of(error));
   libraries_[family] = library;
   return library;
 }
 
-id<MTLComputePipelineState> Pipelines::get(const Kernel& kernel) {
-  id<MTLComputePipelineState> pipeline = pipelines_[kernel.name];
+id<MTLComputePipelineState> Pipelines::get(gpu::Kernel kernel) {
+  id<MTLComputePipelineState> pipeline = pipelines_[kernel];
   if (pipeline != nil) return pipeline;
+  const gpu::KernelName name = gpu::name_of(kernel);
   id<MTLFunction> function =
-      [library(kernel.family) newFunctionWithName:[NSString stringWithUTF8String:kernel.name]];
+      [library(name.family) newFunctionWithName:[NSString stringWithUTF8String:name.function]];
   NSError* error = nil;
   if (function != nil)
     pipeline = [device_ newComputePipelineStateWithFunction:function error:&error];
-  if (pipeline == nil) throw_unbuilt(kernel.name, error);
-  pipelines_[kernel.name] = pipeline;
+  if (pipeline == nil) throw_unbuilt(name.function, message_of(error));
+  // Metal would not run a larger group, and would not say so.
+  if (pipeline.maxTotalThreadsPerThreadgroup < kernels::kGroupSize) {
+    throw_unbuilt(name.function, "this GPU's threadgroups are too small for it");
+  }
+  pipelines_[kernel] = pipeline;
   return pipeline;
 }
 

@@ -19,6 +19,7 @@
 #include "kernels/product.h"
 #include "kernels/reduce.h"
 #include "kernels/rows.h"
+#include "kernels/transpose.h"
 
 namespace tensorsmith::detail {
 
@@ -109,6 +110,8 @@ struct Traits {
   /// The side of the tiles that Queue::transpose takes, in elements.
   std::uint32_t tile_edge = 0;
   bool has_float64 = true;  ///< for arithmetic
+  /// Whether a team of threads can fold a long run of floats.
+  bool has_threadgroups = false;
 };
 
 class Backend {

@@ -29,9 +29,6 @@ struct Array {
 enum class Routine : std::uint8_t {
   Product,     ///< [B,M,K], [B,K,N] -> [B,M,N]
   AddProduct,  ///< the same, added to the output
-  Sum,         ///< [outer,n,inner] -> [outer,1,inner]
-  Largest,
-  Smallest,
   /// x [T,N,I], input weight [4H,I], recurrent weight [4H,H], bias [4H], h0 and c0 [N,H]
   /// -> every h and every c [T,N,H], gates [T,N,4H]
   Lstm,

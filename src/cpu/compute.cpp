@@ -21,7 +21,9 @@ void run_items(Args args, u64 work) {
   for (u32 k = 0; k < kMaxOperands; ++k)
     operands.base[k] = flat_pointer(std::exchange(args.walk.offsets[k], 0));
   parallel_for(args.walk.count, 1 + kGrain / work, [&](u64 begin, u64 end) {
-    for (u64 item = begin; item < end; ++item) run_item(operands, args, item);
+    for (u64 item = begin; item < end; ++item) {
+      run_item(operands, args, locate<kMaxOperands>(args.walk, item));
+    }
   });
 }
 

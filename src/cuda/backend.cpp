@@ -130,7 +130,8 @@ class CudaBackend final : public Backend {
                .max_buffer_size = properties.totalGlobalMem,
                .advised_memory = properties.totalGlobalMem,
                .memory_limit = properties.totalGlobalMem,
-               .tile_edge = kTileEdge};
+               .tile_edge = kernels::kGpuTileEdge,
+               .has_threadgroups = true};
   }
 
   Traits traits() const override { return traits_; }

@@ -52,21 +52,20 @@ TS_FUNCTION void cell_backward(TS_DEVICE T* out, TS_DEVICE T* state, TS_DEVICE c
 }
 
 template <typename T>
-TS_FUNCTION void run_in(T /*domain*/, Operands operands, TS_CONSTANT CellArgs& args, u64 item) {
-  const Position<4> position = locate<4>(args.walk, item);
-  TS_DEVICE T* first = reinterpret_cast<TS_DEVICE T*>(operands.base[0] + position.at[0]);
-  TS_DEVICE T* state = reinterpret_cast<TS_DEVICE T*>(operands.base[1] + position.at[1]);
-  TS_DEVICE T* c = reinterpret_cast<TS_DEVICE T*>(operands.base[2] + position.at[2]);
+TS_FUNCTION void run_in(T /*domain*/, Operands operands, TS_CONSTANT CellArgs& args, Place place) {
+  TS_DEVICE T* first = reinterpret_cast<TS_DEVICE T*>(operands.base[0] + place.at[0]);
+  TS_DEVICE T* state = reinterpret_cast<TS_DEVICE T*>(operands.base[1] + place.at[1]);
+  TS_DEVICE T* c = reinterpret_cast<TS_DEVICE T*>(operands.base[2] + place.at[2]);
   if (args.backward == 0) {
     cell_forward<LibraryMath, T>(first, state, c, args.hidden, args.state_step);
   } else {
-    TS_DEVICE T* gates = reinterpret_cast<TS_DEVICE T*>(operands.base[3] + position.at[3]);
+    TS_DEVICE T* gates = reinterpret_cast<TS_DEVICE T*>(operands.base[3] + place.at[3]);
     cell_backward<LibraryMath, T>(first, state, c, gates, args.hidden, args.state_step);
   }
 }
 
 // There is no integer LSTM.
 TS_FUNCTION void run_in(i64 /*domain*/, Operands /*operands*/, TS_CONSTANT CellArgs& /*args*/,
-                        u64 /*item*/) {}
+                        Place /*place*/) {}
 
 }  // namespace tensorsmith_kernels

@@ -1,7 +1,7 @@
 // Fills runs of elements, one aligned 16-byte chunk per item.
 #pragma once
 
-#include "kernels/walk.h"
+#include "kernels/grid.h"
 
 namespace tensorsmith_kernels {
 
@@ -13,23 +13,28 @@ struct FillArgs {
   u64 width;       // of the element
 };
 
-TS_FUNCTION void fill_item(TS_DEVICE u8* out, TS_CONSTANT FillArgs& args, u64 item) {
-  const Position<2> position = locate<2>(args.walk, item);
-  const u64 run_begin = position.at[0];
-  const u64 run_end = run_begin + args.run_bytes;
-  const u64 chunk = (run_begin & ~u64(15)) + position.at[1];
-  const u64 begin = chunk > run_begin ? chunk : run_begin;
-  const u64 end = chunk + 16 < run_end ? chunk + 16 : run_end;
-  if (begin + 16 == end) {
-    const u64 low = args.pattern[0];
-    const u64 high = args.pattern[1];
-    const Chunk value = {u32(low), u32(low >> 32), u32(high), u32(high >> 32)};
-    *reinterpret_cast<TS_DEVICE Chunk*>(out + begin) = value;
-    return;
+struct FillRuns {
+  using Args = FillArgs;
+  enum : u32 { kItemsPerThread = 4 };
+
+  static TS_FUNCTION void run(Operands operands, TS_CONSTANT Args& args, Place place) {
+    TS_DEVICE u8* out = operands.base[0];
+    const u64 run_begin = place.at[0];
+    const u64 run_end = run_begin + args.run_bytes;
+    const u64 chunk = (run_begin & ~u64(15)) + place.at[1];
+    const u64 begin = chunk > run_begin ? chunk : run_begin;
+    const u64 end = chunk + 16 < run_end ? chunk + 16 : run_end;
+    if (begin + 16 == end) {
+      const u64 low = args.pattern[0];
+      const u64 high = args.pattern[1];
+      const Chunk value = {u32(low), u32(low >> 32), u32(high), u32(high >> 32)};
+      *reinterpret_cast<TS_DEVICE Chunk*>(out + begin) = value;
+      return;
+    }
+    for (u64 at = begin; at < end; at += args.width) {
+      store_bits(out + at, u32(args.width), args.pattern[0]);
+    }
   }
-  for (u64 at = begin; at < end; at += args.width) {
-    store_bits(out + at, u32(args.width), args.pattern[0]);
-  }
-}
+};
 
 }  // namespace tensorsmith_kernels

@@ -118,15 +118,14 @@ TS_FUNCTION T immediate(TS_CONSTANT MapArgs& args, u32 k) {
 }
 
 template <typename T>
-TS_FUNCTION void run_in(T /*domain*/, Operands operands, TS_CONSTANT MapArgs& args, u64 item) {
-  const Position<4> position = locate<4>(args.walk, item);
+TS_FUNCTION void run_in(T /*domain*/, Operands operands, TS_CONSTANT MapArgs& args, Place place) {
   T inputs[3];
   for (u32 k = 1; k < 4; ++k) {
     inputs[k - 1] = args.types[k] == kImmediate
                         ? immediate<T>(args, k)
-                        : load_value<T>(operands.base[k] + position.at[k], args.types[k]);
+                        : load_value<T>(operands.base[k] + place.at[k], args.types[k]);
   }
-  store_value(operands.base[0] + position.at[0], args.types[0],
+  store_value(operands.base[0] + place.at[0], args.types[0],
               apply<LibraryMath>(args.op, inputs[0], inputs[1], inputs[2]));
 }
 

@@ -7,6 +7,7 @@
 #define TS_DEVICE device
 #define TS_CONSTANT constant
 #define TS_THREAD thread
+#define TS_THREADGROUP threadgroup
 #elif defined(__CUDACC__)
 #define TS_FUNCTION __host__ __device__ __forceinline__
 #else
@@ -19,6 +20,14 @@
 #define TS_DEVICE
 #define TS_CONSTANT const
 #define TS_THREAD
+#define TS_THREADGROUP
+#endif
+
+// A small array stays in registers only if the loops over it are unrolled.
+#if defined(__METAL_VERSION__) || defined(__CUDA_ARCH__)
+#define TS_UNROLL _Pragma("unroll")
+#else
+#define TS_UNROLL
 #endif
 
 namespace tensorsmith_kernels {

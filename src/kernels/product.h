@@ -5,6 +5,9 @@
 
 namespace tensorsmith_kernels {
 
+// Partial sums of so many terms keep a long product from losing its small ones.
+enum : u32 { kTermsPerPartialSum = 256 };
+
 struct ProductArgs {
   // Operands 1 and 2 are the starts of the element's row and column.
   Walk walk;
@@ -16,16 +19,15 @@ struct ProductArgs {
 };
 
 template <typename T>
-TS_FUNCTION void run_in(T /*domain*/, Operands operands, TS_CONSTANT ProductArgs& args, u64 item) {
-  const Position<3> position = locate<3>(args.walk, item);
-  TS_DEVICE u8* out = operands.base[0] + position.at[0];
-  TS_DEVICE const u8* row = operands.base[1] + position.at[1];
-  TS_DEVICE const u8* column = operands.base[2] + position.at[2];
+TS_FUNCTION void run_in(T /*domain*/, Operands operands, TS_CONSTANT ProductArgs& args,
+                        Place place) {
+  TS_DEVICE u8* out = operands.base[0] + place.at[0];
+  TS_DEVICE const u8* row = operands.base[1] + place.at[1];
+  TS_DEVICE const u8* column = operands.base[2] + place.at[2];
   T total = args.accumulate != 0 ? load_value<T>(out, args.type) : T(0);
-  // Partial sums keep a long product from losing its small terms.
-  for (u64 first = 0; first < args.depth; first += 256) {
+  for (u64 first = 0; first < args.depth; first += kTermsPerPartialSum) {
     T partial = T(0);
-    for (u64 k = first; k < first + 256 && k < args.depth; ++k) {
+    for (u64 k = first; k < first + kTermsPerPartialSum && k < args.depth; ++k) {
       partial = plus(partial, times(load_value<T>(row + k * args.row_step, args.type),
                                     load_value<T>(column + k * args.column_step, args.type)));
     }

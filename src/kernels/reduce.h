@@ -13,9 +13,11 @@ struct ReduceArgs {
   Walk walk;
   u64 step;
   u64 length;
+  u64 span;  // an item folds nothing this far from its place
   u32 type;
   u32 result_type;
   u32 op;
+  u32 team;  // a power of two; only for FoldRuns
 };
 
 template <typename T>
@@ -25,14 +27,15 @@ TS_FUNCTION T fold(u32 op, T a, T b) {
 }
 
 template <typename T>
-TS_FUNCTION void run_in(T /*domain*/, Operands operands, TS_CONSTANT ReduceArgs& args, u64 item) {
-  const Position<3> position = locate<3>(args.walk, item);
-  TS_DEVICE const u8* block = operands.base[1] + position.at[1];
-  T result = load_value<T>(block + position.at[2], args.type);
-  for (u64 at = position.at[2] + args.step; at < args.length; at += args.step) {
+TS_FUNCTION void run_in(T /*domain*/, Operands operands, TS_CONSTANT ReduceArgs& args,
+                        Place place) {
+  TS_DEVICE const u8* block = operands.base[1] + place.at[1];
+  T result = load_value<T>(block + place.at[2], args.type);
+  const u64 end = smaller<u64>(args.length, place.at[2] + args.span);
+  for (u64 at = place.at[2] + args.step; at < end; at += args.step) {
     result = fold(args.op, result, load_value<T>(block + at, args.type));
   }
-  store_value(operands.base[0] + position.at[0], args.result_type, result);
+  store_value(operands.base[0] + place.at[0], args.result_type, result);
 }
 
 }  // namespace tensorsmith_kernels

@@ -12,13 +12,12 @@ struct GatherArgs {
   u64 width;
 };
 
-TS_FUNCTION void run_item(Operands operands, TS_CONSTANT GatherArgs& args, u64 item) {
-  const Position<3> position = locate<3>(args.walk, item);
-  const u64 row = load_bits(operands.base[2] + position.at[2], 8);
-  TS_DEVICE const u8* in = operands.base[1] + position.at[1] + row * args.row_step;
+TS_FUNCTION void run_item(Operands operands, TS_CONSTANT GatherArgs& args, Place place) {
+  const u64 row = load_bits(operands.base[2] + place.at[2], 8);
+  TS_DEVICE const u8* in = operands.base[1] + place.at[1] + row * args.row_step;
   const u32 width = args.width < 8 ? u32(args.width) : 8;
   for (u64 at = 0; at < args.width; at += width) {
-    store_bits(operands.base[0] + position.at[0] + at, width, load_bits(in + at, width));
+    store_bits(operands.base[0] + place.at[0] + at, width, load_bits(in + at, width));
   }
 }
 
@@ -33,13 +32,12 @@ struct ScatterArgs {
 };
 
 template <typename T>
-TS_FUNCTION void run_in(T /*domain*/, Operands operands, TS_CONSTANT ScatterArgs& args, u64 item) {
-  const Position<3> position = locate<3>(args.walk, item);
+TS_FUNCTION void run_in(T /*domain*/, Operands operands, TS_CONSTANT ScatterArgs& args,
+                        Place place) {
   for (u64 i = 0; i < args.rows; ++i) {
-    const u64 row = load_bits(operands.base[2] + position.at[2] + 8 * i, 8);
-    TS_DEVICE u8* out = operands.base[0] + position.at[0] + row * args.out_row_step;
-    const T value =
-        load_value<T>(operands.base[1] + position.at[1] + i * args.in_row_step, args.type);
+    const u64 row = load_bits(operands.base[2] + place.at[2] + 8 * i, 8);
+    TS_DEVICE u8* out = operands.base[0] + place.at[0] + row * args.out_row_step;
+    const T value = load_value<T>(operands.base[1] + place.at[1] + i * args.in_row_step, args.type);
     store_value(out, args.type, plus(load_value<T>(out, args.type), value));
   }
 }

@@ -2,19 +2,14 @@
 // float for float32 and the 16-bit floats, and double where the device has it.
 #pragma once
 
+#include "kernels/grid.h"
 #include "kernels/number.h"
-#include "kernels/walk.h"
 
 #if !defined(__METAL_VERSION__)
 #include <cmath>
 #endif
 
 namespace tensorsmith_kernels {
-
-// The base of each operand's buffer.
-struct Operands {
-  TS_DEVICE u8* base[kMaxOperands];
-};
 
 TS_FUNCTION bool is_float_type(u32 type) { return type >= kFloat32; }
 
@@ -114,12 +109,12 @@ TS_FUNCTION T sigmoid_of(T x) {
 
 // Runs one item of a compute kernel in the domain of `args.type`.
 template <typename Args>
-TS_FUNCTION void run_item(Operands operands, TS_CONSTANT Args& args, u64 item) {
+TS_FUNCTION void run_item(Operands operands, TS_CONSTANT Args& args, Place place) {
 #if !defined(__METAL_VERSION__)
-  if (args.type == kFloat64) return run_in(double(0), operands, args, item);
+  if (args.type == kFloat64) return run_in(double(0), operands, args, place);
 #endif
-  if (is_float_type(args.type)) return run_in(0.0F, operands, args, item);
-  run_in(i64(0), operands, args, item);
+  if (is_float_type(args.type)) return run_in(0.0F, operands, args, place);
+  run_in(i64(0), operands, args, place);
 }
 
 }  // namespace tensorsmith_kernels

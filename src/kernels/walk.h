@@ -38,7 +38,7 @@ TS_FUNCTION Position<Operands> locate_with(TS_CONSTANT Walk& walk, Counter item)
   return position;
 }
 
-// GPUs divide 32-bit numbers many times faster. Byte positions are 64-bit either way.
+// For the host, which divides 32-bit numbers faster. Byte positions are 64-bit either way.
 template <u32 Operands>
 TS_FUNCTION Position<Operands> locate(TS_CONSTANT Walk& walk, u64 item) {
   if ((walk.count >> 32) == 0) return locate_with<Operands, u32>(walk, u32(item));

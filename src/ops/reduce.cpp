@@ -8,6 +8,7 @@
 #include "core/checked.h"
 #include "core/dtypes.h"
 #include "core/text.h"
+#include "kernels/reduce_packs.h"
 #include "ops/compute.h"
 #include "tensorsmith/error.h"
 #include "tensorsmith/factories.h"
@@ -18,34 +19,48 @@ using namespace detail;
 
 namespace {
 
-// How many elements one item of a pass folds.
-constexpr std::uint64_t kFanIn = 32;
+using kernels::kLargest;
+using kernels::kSmallest;
+using kernels::kSum;
 
-// [outer, n, inner], dense and not empty, to [outer, 1, inner] in the domain's dtype.
-Tensor fold_middle(Routine routine, Tensor in) {
-  const std::int64_t outer = in.size(0);
-  const std::int64_t inner = in.size(2);
+// How many elements one thread folds in a pass, and how many one team does.
+constexpr std::uint64_t kFanIn = 32;
+constexpr std::uint64_t kRun = kernels::kLongestRun;
+
+// [outer, n, inner], dense and not empty, to [outer, fewer, inner] in the domain's dtype.
+Tensor fold_once(std::uint32_t op, const Tensor& in) {
+  const std::uint64_t outer = in.size(0);
+  const std::uint64_t inner = in.size(2);
   const DType domain = domain_of(in.dtype());
-  Tensor result = empty({outer, 1, inner}, domain, in.device());
-  if (try_call(routine, {in}, {result})) return result;
-  const auto op = static_cast<std::uint32_t>(routine) - static_cast<std::uint32_t>(Routine::Sum);
-  for (;;) {
-    const auto parts = static_cast<std::int64_t>(ceil_div(in.size(1), kFanIn));
-    const Tensor out = parts == 1 ? result : empty({outer, parts, inner}, domain, in.device());
-    const std::uint64_t width = parts * inner;
-    const std::uint64_t in_size = itemsize(in.dtype());
-    const std::uint64_t out_size = itemsize(domain);
-    const std::uint64_t length = in.size(1) * inner * in_size;
-    const std::array<const Tensor*, 2> tensors{&out, &in};
-    const Traversal traversal(tensors,
-                              {{width, {out_size, 0, in_size}},
-                               {static_cast<std::uint64_t>(outer), {width * out_size, length}}});
-    run_kernel(traversal, tensors,
-               kernels::ReduceArgs{
-                   {}, width * in_size, length, kernel_type(in.dtype()), kernel_type(domain), op});
-    if (parts == 1) return result;
-    in = out;
-  }
+  // A team folds a run of neighbours. Threads that work alone interleave, to read side by side.
+  const bool by_runs =
+      inner == 1 && domain == DType::Float32 && runtime_of(in).traits.has_threadgroups;
+  const auto parts = static_cast<std::int64_t>(ceil_div(in.size(1), by_runs ? kRun : kFanIn));
+  const Tensor out = empty({in.size(0), parts, in.size(2)}, domain, in.device());
+  const std::uint64_t width = parts * inner;
+  const std::uint64_t in_size = itemsize(in.dtype());
+  const std::uint64_t out_size = itemsize(domain);
+  const std::uint64_t length = in.size(1) * inner * in_size;
+  const std::uint64_t span = by_runs ? std::min(length, kRun * in_size) : length;
+  const std::array<const Tensor*, 2> tensors{&out, &in};
+  const Traversal traversal(tensors, {{width, {out_size, 0, by_runs ? span : in_size}},
+                                      {outer, {width * out_size, length}}});
+  run_kernel(traversal, tensors,
+             kernels::ReduceArgs{{},
+                                 by_runs ? in_size : width * in_size,
+                                 length,
+                                 span,
+                                 kernel_type(in.dtype()),
+                                 kernel_type(domain),
+                                 op,
+                                 1});
+  return out;
+}
+
+Tensor fold_middle(std::uint32_t op, const Tensor& in) {
+  Tensor folded = fold_once(op, in);
+  while (folded.size(1) > 1) folded = fold_once(op, folded);
+  return folded;
 }
 
 /// Which dimensions a reduction removes, and what remains.
@@ -72,9 +87,9 @@ class Reducer {
     throw std::out_of_range(text(operation_, ": a dimension of size 0 has no extreme value"));
   }
 
-  Tensor fold(Routine routine, const Tensor& input) const {
+  Tensor fold(std::uint32_t op, const Tensor& input) const {
     if (input.numel() == 0) return zeros(shape_, domain_of(input.dtype()), input.device());
-    return fold_middle(routine, as_three(input)).view(shape_);
+    return fold_middle(op, as_three(input)).view(shape_);
   }
 
  private:
@@ -103,26 +118,26 @@ class Reducer {
   std::int64_t count_ = 1;
 };
 
-Tensor extreme(std::string_view operation, Routine routine, const Tensor& input, const Dims& dims,
+Tensor extreme(std::string_view operation, std::uint32_t op, const Tensor& input, const Dims& dims,
                bool keepdim, Out out) {
   const Reducer reducer(operation, input, dims, keepdim, out);
   reducer.refuse_empty();
   reducer.expect(input.dtype());
-  return reducer.finish(reducer.fold(routine, input), input.dtype());
+  return reducer.finish(reducer.fold(op, input), input.dtype());
 }
 
-Tensor quantify(std::string_view operation, Routine routine, const Tensor& input, const Dims& dims,
+Tensor quantify(std::string_view operation, std::uint32_t op, const Tensor& input, const Dims& dims,
                 bool keepdim, Out out) {
   const Reducer reducer(operation, input, dims, keepdim, out);
   const DType dtype = input.dtype() == DType::UInt8 ? DType::UInt8 : DType::Bool;
   reducer.expect(DType::Bool);
-  const Tensor result = reducer.fold(routine, input.to(DType::Bool));
-  if (reducer.count() == 0 && routine == Routine::Smallest) result.fill_(1);
+  const Tensor result = reducer.fold(op, input.to(DType::Bool));
+  if (reducer.count() == 0 && op == kSmallest) result.fill_(1);
   return reducer.finish(result, dtype);
 }
 
 // The extreme values, and their first positions, which go to `out`.
-std::pair<Tensor, Tensor> locate(std::string_view operation, Routine routine, const Tensor& input,
+std::pair<Tensor, Tensor> locate(std::string_view operation, std::uint32_t op, const Tensor& input,
                                  std::optional<std::int64_t> dim, bool keepdim, Out out) {
   const Reducer reducer(operation, input, dim ? Dims{*dim} : Dims{}, keepdim, out);
   reducer.refuse_empty();
@@ -131,9 +146,9 @@ std::pair<Tensor, Tensor> locate(std::string_view operation, Routine routine, co
   Dims spread = along_one ? Dims(input.dim(), 1) : input.shape();
   if (along_one) spread[wrap_dim(operation, *dim, input.dim())] = reducer.count();
   const Tensor positions = arange(0, reducer.count(), 1, DType::Int64, input.device()).view(spread);
-  const Tensor best = extreme(operation, routine, input, dim ? Dims{*dim} : Dims{}, true, {});
+  const Tensor best = extreme(operation, op, input, dim ? Dims{*dim} : Dims{}, true, {});
   const Tensor found = holds_extreme(input, best);
-  const Tensor first = reducer.fold(Routine::Smallest, where(found, positions, reducer.count()));
+  const Tensor first = reducer.fold(kSmallest, where(found, positions, reducer.count()));
   return {best.view(first.shape()), reducer.finish(first, DType::Int64)};
 }
 
@@ -156,7 +171,7 @@ Tensor sum(const Tensor& input, const Dims& dims, bool keepdim, std::optional<DT
       dtype.value_or(is_floating_point(input.dtype()) ? input.dtype() : DType::Int64);
   check_computable("sum", "the result", result, input.device());
   reducer.expect(result);
-  return reducer.finish(reducer.fold(Routine::Sum, dtype ? input.to(*dtype) : input), result);
+  return reducer.finish(reducer.fold(kSum, dtype ? input.to(*dtype) : input), result);
 }
 
 Tensor mean(const Tensor& input, const Dims& dims, bool keepdim, std::optional<DType> dtype,
@@ -167,37 +182,36 @@ Tensor mean(const Tensor& input, const Dims& dims, bool keepdim, std::optional<D
   const Tensor cast = input.to(result);
   check_floating("mean", {"input", &cast});
   reducer.expect(result);
-  return reducer.finish(div(reducer.fold(Routine::Sum, cast), reducer.count()), result);
+  return reducer.finish(div(reducer.fold(kSum, cast), reducer.count()), result);
 }
 
 Tensor amax(const Tensor& input, const Dims& dims, bool keepdim, Out out) {
-  return extreme("max", Routine::Largest, input, dims, keepdim, out);
+  return extreme("max", kLargest, input, dims, keepdim, out);
 }
 
 Tensor amin(const Tensor& input, const Dims& dims, bool keepdim, Out out) {
-  return extreme("min", Routine::Smallest, input, dims, keepdim, out);
+  return extreme("min", kSmallest, input, dims, keepdim, out);
 }
 
 Tensor any(const Tensor& input, const Dims& dims, bool keepdim, Out out) {
-  return quantify("any", Routine::Largest, input, dims, keepdim, out);
+  return quantify("any", kLargest, input, dims, keepdim, out);
 }
 
 Tensor all(const Tensor& input, const Dims& dims, bool keepdim, Out out) {
-  return quantify("all", Routine::Smallest, input, dims, keepdim, out);
+  return quantify("all", kSmallest, input, dims, keepdim, out);
 }
 
 Tensor argmax(const Tensor& input, std::optional<std::int64_t> dim, bool keepdim, Out out) {
-  return locate("argmax", Routine::Largest, input, dim, keepdim, out).second;
+  return locate("argmax", kLargest, input, dim, keepdim, out).second;
 }
 
 Tensor argmin(const Tensor& input, std::optional<std::int64_t> dim, bool keepdim, Out out) {
-  return locate("argmin", Routine::Smallest, input, dim, keepdim, out).second;
+  return locate("argmin", kSmallest, input, dim, keepdim, out).second;
 }
 
 std::pair<Tensor, Tensor> detail::extremes_along(bool largest, const Tensor& input,
                                                  std::int64_t dim, bool keepdim) {
-  return locate(largest ? "max" : "min", largest ? Routine::Largest : Routine::Smallest, input, dim,
-                keepdim, {});
+  return locate(largest ? "max" : "min", largest ? kLargest : kSmallest, input, dim, keepdim, {});
 }
 
 Tensor softmax(const Tensor& input, std::int64_t dim, Out out) {

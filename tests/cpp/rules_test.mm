@@ -12,6 +12,7 @@
 #include "core/backend.h"
 #include "graphs.h"
 #include "pipelines.h"
+#include "threadgroups.h"
 
 namespace {
 
@@ -49,17 +50,18 @@ struct Gpu {
   // Fills four bytes at `offset` with the real kernel, after `alter` has had its way.
   void run_kernel(std::uint64_t offset,
                   const std::function<void(id<MTLComputeCommandEncoder>)>& alter,
-                  NSUInteger threads = 1, NSUInteger group = 1) const {
+                  NSUInteger groups = 1, NSUInteger group = 1) const {
     const kernels::FillArgs args{{1, 1, {1}, {offset}, {}}, 4, {}, 4};
-    const std::uint64_t first = 0;
     id<MTLComputeCommandEncoder> encoder = [commands computeCommandEncoder];
-    [encoder setComputePipelineState:metal::Pipelines(device).get({"fill", "fill_runs"})];
+    [encoder setComputePipelineState:metal::Pipelines(device).get(gpu::Kernel::fill_runs)];
     [encoder setBytes:&args length:sizeof args atIndex:metal::kArgsIndex];
-    [encoder setBytes:&first length:sizeof first atIndex:metal::kFirstItemIndex];
-    if (alter) [encoder setBuffer:buffer offset:0 atIndex:0];
-    if (alter) alter(encoder);
-    [encoder dispatchThreads:MTLSizeMake(threads, 1, 1)
-        threadsPerThreadgroup:MTLSizeMake(group, 1, 1)];
+    if (alter) {
+      for (NSUInteger i = 0; i < metal::kArgsIndex; ++i)
+        [encoder setBuffer:buffer offset:0 atIndex:i];
+      alter(encoder);
+    }
+    [encoder dispatchThreadgroups:MTLSizeMake(groups, 1, 1)
+            threadsPerThreadgroup:MTLSizeMake(group, 1, 1)];
     [encoder endEncoding];
     finish();
   }
@@ -74,6 +76,13 @@ MPSGraphTensor* placeholder(const std::vector<std::int64_t>& sizes,
 
 void multiply(MPSGraphTensor* a, MPSGraphTensor* b) {
   [[MPSGraph new] matrixMultiplicationWithPrimaryTensor:a secondaryTensor:b name:nil];
+}
+
+metal_sim::Thread swap_lanes(unsigned lane, bool with_barrier, std::vector<int>& seen) {
+  auto& shared = metal_sim::threadgroup_array<int[2]>();
+  shared[lane] = static_cast<int>(lane);
+  if (with_barrier) co_await std::suspend_always();
+  seen.push_back(shared[1 - lane]);
 }
 
 // What a child printed, and whether it lived.
@@ -199,7 +208,7 @@ TEST_CASE("shaders and dispatches") {
   });
   expect("not bound", [](Gpu& gpu) { gpu.run_kernel(0, nullptr); });
   expect("cut to 32 bits", [](Gpu& gpu) { gpu.run_kernel(0, as_it_is, 1UL << 32); });
-  expect("maxTotalThreadsPerThreadgroup", [](Gpu& gpu) { gpu.run_kernel(0, as_it_is, 1, 256); });
+  expect("maxTotalThreadsPerThreadgroup", [](Gpu& gpu) { gpu.run_kernel(0, as_it_is, 1, 257); });
   expect("misaligned access", [](Gpu& gpu) { gpu.run_kernel(2, as_it_is); });
   expect("past the end", [](Gpu& gpu) { gpu.run_kernel(64, as_it_is); });
   expect("", [](Gpu& gpu) { gpu.run_kernel(16384, as_it_is); });
@@ -207,10 +216,29 @@ TEST_CASE("shaders and dispatches") {
     gpu.run_kernel(0, [](auto encoder) { [encoder setBytes:"" length:4096 atIndex:1]; });
   });
   expect("not aligned", [](Gpu& gpu) {
-    gpu.run_kernel(0, [&](auto encoder) {
-      [encoder setBuffer:gpu.buffer offset:4 atIndex:metal::kFirstItemIndex];
-    });
+    id<MTLBuffer> args = [gpu.device newBufferWithLength:1024 options:MTLResourceStorageModeShared];
+    gpu.run_kernel(
+        0, [&](auto encoder) { [encoder setBuffer:args offset:4 atIndex:metal::kArgsIndex]; });
   });
+}
+
+TEST_CASE("threadgroups") {
+  // Each of two threads reads what the other wrote.
+  const auto swap = [](bool with_barrier) {
+    std::vector<int> seen;
+    metal_sim::run_grid({2, 2}, [&](unsigned /*group*/, unsigned lane) {
+      return swap_lanes(lane, with_barrier, seen);
+    });
+    return seen;
+  };
+  CHECK(swap(true) == std::vector{0, 1, 1, 0});
+  CHECK(swap(false) == std::vector{-1, 1, -1, 0});
+  expect("only some threads", [](Gpu&) {
+    std::vector<int> seen;
+    metal_sim::run_grid({1, 2},
+                        [&](unsigned, unsigned lane) { return swap_lanes(lane, lane == 0, seen); });
+  });
+  expect("32 KiB", [](Gpu&) { metal_sim::threadgroup_array<char[32769]>(); });
 }
 
 TEST_CASE("graphs") {

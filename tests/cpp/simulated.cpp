@@ -23,7 +23,7 @@ TEST_CASE("failures are reported, and leak no Objective-C object on any thread")
                          ts::Error);
     const ts::Tensor large = ts::ones({600, 600}, ts::DType::Float32, "mps");
     metal_sim_fail_allocations(0, 2);
-    CHECK_THROWS_AS(ts::sum(large.narrow(0, 1, 599)), ts::OutOfMemoryError);
+    CHECK_THROWS_AS(ts::matmul(large.narrow(0, 1, 599), large[0]), ts::OutOfMemoryError);
     metal_sim_fail_allocations(0, 0);
     CHECK(values_of(ts::matmul(x, x)) == Values{2, 3, 6, 11});
   };

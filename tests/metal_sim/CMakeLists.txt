@@ -17,11 +17,11 @@ list(TRANSFORM families REPLACE ".*/(.*)\\.metal" "${CMAKE_CURRENT_BINARY_DIR}/\
   OUTPUT_VARIABLE wrapped_shaders)
 add_custom_command(
   OUTPUT ${wrapped_shaders}
-  COMMAND Python::Interpreter -B ${CMAKE_CURRENT_SOURCE_DIR}/wrap_shaders.py ${flat_shaders}
-          ${CMAKE_CURRENT_BINARY_DIR}
-  DEPENDS wrap_shaders.py ${shader_inputs} embedded_shaders
+  COMMAND Python::Interpreter -B ${CMAKE_CURRENT_SOURCE_DIR}/wrap_shaders.py ${CMAKE_CXX_COMPILER}
+          ${flat_shaders} ${CMAKE_CURRENT_BINARY_DIR}
+  DEPENDS wrap_shaders.py shader_text.py ${shader_inputs} embedded_shaders
   COMMENT "Wrapping the shaders as C++")
-set(shader_options -fvisibility=hidden -Wno-unknown-attributes)
+set(shader_options -fvisibility=hidden -Wno-pass-failed)
 if(NOT TENSORSMITH_SANITIZE)
   list(APPEND shader_options
     -fsanitize=alignment -fsanitize-minimal-runtime -fno-sanitize-recover=alignment)

@@ -106,18 +106,20 @@ struct Argument {
   std::memcpy(copied.get(), bytes, length);
   [self bind:Argument{{copied[0].bytes, length}, nil, copied} at:index];
 }
-- (void)dispatchThreads:(MTLSize)grid threadsPerThreadgroup:(MTLSize)group {
+- (void)dispatchThreadgroups:(MTLSize)groups threadsPerThreadgroup:(MTLSize)group {
   require(_pipeline != nil, "a dispatch has no pipeline");
-  require(grid.height * grid.depth * group.height * group.depth == 1,
+  require(groups.height * groups.depth * group.height * group.depth == 1,
           "only one-dimensional grids are simulated");
-  require(grid.width > 0 && grid.width <= UINT32_MAX,
-          "a grid is empty, or would be cut to 32 bits");
-  require(group.width > 0 && group.width <= metal_sim::kLargestGroup,
+  require(group.width > 0 && group.width <= _pipeline->kernel.largest_group,
           "a threadgroup exceeds maxTotalThreadsPerThreadgroup");
-  [self encode:[arguments = _arguments, launcher = _pipeline->launcher, grid] {
+  require(groups.width > 0 && groups.width <= UINT32_MAX / group.width,
+          "a grid is empty, or would be cut to 32 bits");
+  const metal_sim::Grid grid{static_cast<std::uint32_t>(groups.width),
+                             static_cast<std::uint32_t>(group.width)};
+  [self encode:[arguments = _arguments, kernel = _pipeline->kernel, grid] {
     metal_sim::Bindings bindings;
     for (const auto& [index, argument] : arguments) bindings[index] = argument.binding;
-    launcher(bindings, static_cast<std::uint32_t>(grid.width));
+    kernel.launch(bindings, grid);
   }];
 }
 @end

@@ -1,5 +1,4 @@
 // Building graphs.
-#include <cmath>
 #include <numeric>
 
 #include "graph_node.h"
@@ -34,22 +33,6 @@ MPSGraphTensor* make_tensor(const std::vector<MPSGraphTensor*>& inputs, const Sh
                             Compute compute) {
   const auto single = [compute](Inputs in) { return std::vector<Values>{compute(in)}; };
   return make_tensors({inputs, single}, {shape}, inputs[0]->type)[0];
-}
-
-template <typename Fold>
-MPSGraphTensor* reduce(MPSGraphTensor* tensor, NSInteger axis, Fold fold) {
-  require(tensor->sizes.size() == 3 && axis == 1, "only axis 1 of 3 is simulated");
-  const std::size_t outer = tensor->sizes[0];
-  const std::size_t count = tensor->sizes[1];
-  const std::size_t inner = tensor->sizes[2];
-  return make_tensor({tensor}, {outer, 1, inner}, [=](Inputs in) {
-    Values out(outer * inner);
-    for (std::size_t i = 0; i < in[0].size(); ++i) {
-      double& result = out[i / (count * inner) * inner + i % inner];
-      result = i / inner % count == 0 ? in[0][i] : fold(result, in[0][i]);
-    }
-    return out;
-  });
 }
 
 LstmSizes check_lstm(const std::vector<MPSGraphTensor*>& in, MPSGraphLSTMDescriptor* descriptor) {
@@ -172,24 +155,6 @@ Shape metal_sim::checked_shape(MPSShape* shape) {
     }
     return out;
   });
-}
-
-- (MPSGraphTensor*)reductionSumWithTensor:(MPSGraphTensor*)tensor
-                                     axis:(NSInteger)axis
-                                     name:(NSString*)name {
-  return reduce(tensor, axis, std::plus());
-}
-
-- (MPSGraphTensor*)reductionMaximumPropagateNaNWithTensor:(MPSGraphTensor*)tensor
-                                                     axis:(NSInteger)axis
-                                                     name:(NSString*)name {
-  return reduce(tensor, axis, [](double a, double b) { return std::isnan(b) || b > a ? b : a; });
-}
-
-- (MPSGraphTensor*)reductionMinimumPropagateNaNWithTensor:(MPSGraphTensor*)tensor
-                                                     axis:(NSInteger)axis
-                                                     name:(NSString*)name {
-  return reduce(tensor, axis, [](double a, double b) { return std::isnan(b) || b < a ? b : a; });
 }
 
 - (NSArray<MPSGraphTensor*>*)LSTMWithSourceTensor:(MPSGraphTensor*)source

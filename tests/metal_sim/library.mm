@@ -10,6 +10,7 @@ namespace {
 
 std::atomic<long> macos_version = 26;
 std::atomic<long> libraries_compiled = 0;
+std::atomic<long> functions_made = 0;
 
 std::map<std::string_view, metal_sim::Kernels>& shaders() {
   static auto* const registered = new std::map<std::string_view, metal_sim::Kernels>;
@@ -48,7 +49,7 @@ void require_macos_15() { require(macos_version >= 15, "a method of macOS 15 was
 
 @interface SimFunction : NSObject <MTLFunction> {
  @public
-  metal_sim::Launcher launcher;
+  metal_sim::Kernel kernel;
 }
 @end
 
@@ -66,14 +67,15 @@ void require_macos_15() { require(macos_version >= 15, "a method of macOS 15 was
   const auto found = kernels->find(name.UTF8String);
   if (found == kernels->end()) return nil;
   SimFunction* function = [SimFunction new];
-  function->launcher = found->second;
+  function->kernel = found->second;
+  ++functions_made;
   return function;
 }
 @end
 
 @implementation SimPipeline
 - (NSUInteger)maxTotalThreadsPerThreadgroup {
-  return metal_sim::kLargestGroup;
+  return kernel.largest_group;
 }
 @end
 
@@ -103,7 +105,7 @@ id<MTLLibrary> compile_library(NSString* source, MTLCompileOptions* options, NSE
 id<MTLComputePipelineState> make_pipeline(id<MTLFunction> function) {
   require(function != nil, "a pipeline was made from a nil function");
   SimPipeline* pipeline = [SimPipeline new];
-  pipeline->launcher = static_cast<SimFunction*>(function)->launcher;
+  pipeline->kernel = static_cast<SimFunction*>(function)->kernel;
   return pipeline;
 }
 
@@ -111,3 +113,9 @@ id<MTLComputePipelineState> make_pipeline(id<MTLFunction> function) {
 
 void metal_sim_set_macos_version(long major) { macos_version = major; }
 long metal_sim_libraries_compiled() { return libraries_compiled; }
+
+long metal_sim_kernels_unused() {
+  long kernels = 0;
+  for (const auto& shader : shaders()) kernels += std::ssize(shader.second);
+  return kernels - functions_made;
+}

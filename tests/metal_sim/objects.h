@@ -25,7 +25,7 @@
 
 @interface SimPipeline : NSObject <MTLComputePipelineState> {
  @public
-  metal_sim::Launcher launcher;
+  metal_sim::Kernel kernel;
 }
 @end
 
@@ -61,9 +61,6 @@ struct Command {
 @end
 
 namespace metal_sim {
-
-/// Lower than any real pipeline's, so that nothing can assume more.
-inline constexpr NSUInteger kLargestGroup = 192;
 
 NSError* make_error(const char* message);
 /// Aborts in a forked child.

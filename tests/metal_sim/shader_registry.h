@@ -16,8 +16,17 @@ struct Binding {
   std::size_t size = 0;
 };
 using Bindings = std::array<Binding, 31>;
-using Launcher = void (*)(const Bindings& bindings, std::uint32_t threads);
-using Kernels = std::map<std::string, Launcher>;
+
+struct Grid {
+  std::uint32_t groups;
+  std::uint32_t group_size;
+};
+
+struct Kernel {
+  std::uint32_t largest_group;
+  void (*launch)(const Bindings& bindings, Grid grid);
+};
+using Kernels = std::map<std::string, Kernel>;
 
 bool register_shader(const char* source, Kernels kernels);
 

@@ -1,51 +1,59 @@
 """Turns each flattened shader into a C++ file that registers its kernels with the simulator.
 
-Usage: wrap_shaders.py SHADERS OUTPUT. Arguments are bound by the attributes in the shader itself.
+Usage: wrap_shaders.py COMPILER SHADERS OUTPUT. Arguments are bound by the attributes in the shader
+itself. A kernel with a barrier becomes a coroutine, which stops there.
 """
 
-import re
 import sys
 from pathlib import Path
 
-KERNEL = re.compile(r"^kernel void (\w+)\((.*?)\)\s*\{", re.MULTILINE | re.DOTALL)
-PARAMETER = re.compile(r"\s*(.*?)\s*\w+\s*\[\[(.*)\]\]\s*", re.DOTALL)
+import shader_text
 
 
-def argument(kernel, parameter, taken):
-    kind, attribute = PARAMETER.fullmatch(parameter).groups()
-    if attribute == "thread_position_in_grid" and kind == "uint":
-        return None
-    bound = re.fullmatch(r"buffer\((\d+)\)", attribute)
-    if bound is None or not kind.startswith(("device ", "constant ")):
-        raise ValueError(f"{kernel}: cannot bind `{parameter.strip()}`")
-    index = int(bound[1])
-    if index in taken or index > 30:
-        raise ValueError(f"{kernel}: buffer index {index} is repeated or above 30")
-    taken.add(index)
-    pointer = f"metal_sim::bound<{kind[:-1]}>(bindings, {index})"
-    return f"*{pointer}" if kind.endswith("&") else pointer
+def as_function(kernel):
+    body, arrays = shader_text.THREADGROUP_ARRAY.subn(
+        r"auto& \2 = metal_sim::threadgroup_array<\1\3>();", kernel.body
+    )
+    if arrays > 1:
+        raise ValueError(f"{kernel.name}: only one threadgroup array is simulated")
+    result = "metal_sim::Thread" if shader_text.BARRIER in body else "void"
+    body = body.replace(shader_text.BARRIER, "co_await std::suspend_always()")
+    return f"static {result} {kernel.name}({kernel.signature}) {{{body}}}"
 
 
-def launcher(kernel, parameters):
-    taken = set()
-    arguments = [argument(kernel, parameter, taken) for parameter in parameters.split(",")]
-    bindings = "".join(f"auto&& a{i} = {a}; " for i, a in enumerate(arguments) if a)
-    names = ", ".join(f"a{i}" if a else "id" for i, a in enumerate(arguments))
-    # Backwards, since Metal promises no order.
-    loop = f"for (uint id = threads; id-- > 0;) {kernel}({names});"
-    head = "[](const metal_sim::Bindings& bindings, uint threads)"
-    return f'{{"{kernel}", {head} {{{bindings}{loop}}}}}'
+def registration(kernel):
+    bindings, arguments = "", []
+    for parameter in kernel.parameters:
+        if isinstance(parameter.source, str):
+            arguments.append(parameter.source)
+            continue
+        name = f"bound{parameter.source}"
+        bindings += (
+            f"auto* {name} = metal_sim::bound<{parameter.type[:-1]}>(bindings, {parameter.source});"
+        )
+        arguments.append(f"*{name}" if parameter.type.endswith("&") else name)
+    thread = f"[&](uint group, uint lane) {{ return {kernel.name}({', '.join(arguments)}); }}"
+    launcher = (
+        "[](const metal_sim::Bindings& bindings, metal_sim::Grid grid) "
+        f"{{ {bindings} metal_sim::run_grid(grid, {thread}); }}"
+    )
+    return f'{{"{kernel.name}", {{{kernel.largest_group}, {launcher}}}}}'
 
 
-def wrap(source):
-    launchers = ",\n".join(launcher(*found) for found in KERNEL.findall(source))
+def wrap(compiler, source):
+    code = shader_text.expand(compiler, source)
+    kernels = list(shader_text.kernels(code))
+    for kernel in kernels:
+        code = code.replace(kernel.text, as_function(kernel))
+    registrations = ",\n".join(map(registration, kernels))
     return (
-        f'#include "shader_registry.h"\n#define __METAL_VERSION__ 300\n{source}\n'
+        f'#include "threadgroups.h"\n#include <metal_stdlib>\n{code}\n'
         f'static const bool registered = metal_sim::register_shader(R"msl({source})msl", '
-        f"{{\n{launchers}}});\n"
+        f"{{\n{registrations}}});\n"
     )
 
 
 if __name__ == "__main__":
-    for shader in Path(sys.argv[1]).glob("*.metal"):
-        Path(sys.argv[2], f"{shader.stem}_shader.cpp").write_text(wrap(shader.read_text()))
+    compiler, shaders, output = sys.argv[1:]
+    for shader in Path(shaders).glob("*.metal"):
+        Path(output, f"{shader.stem}_shader.cpp").write_text(wrap(compiler, shader.read_text()))

@@ -18,6 +18,8 @@ void metal_sim_drain();
 long metal_sim_live_objects();
 long metal_sim_live_buffers();
 long metal_sim_libraries_compiled();
+/// How many kernels of the shaders have not been asked for.
+long metal_sim_kernels_unused();
 long metal_sim_graphs_encoded();
 /// Makes an id<MTLBuffer> report that it has no hazard tracking, as MLX's do.
 void metal_sim_mark_untracked(void* buffer);

@@ -121,11 +121,11 @@ def test_a_thousand_shapes_leave_the_graph_cache_flat(simulator):
     assert simulator.metal_sim_graphs_encoded() - graphs == 1024
 
 
-def test_lstm_and_reductions_go_through_mpsgraph(simulator):
+def test_both_passes_of_an_lstm_go_through_mpsgraph(simulator):
     model = ts.nn.LSTM(2, 3, device="mps")
     graphs = simulator.metal_sim_graphs_encoded()
     model(ts.ones(4, 1, 2, device="mps"))[0].sum().backward()
-    assert simulator.metal_sim_graphs_encoded() - graphs == 3
+    assert simulator.metal_sim_graphs_encoded() - graphs == 2
 
 
 @pytest.mark.parametrize("version", [13, 15])

@@ -1,0 +1,45 @@
+// Makes a CUDA kernel of each struct in kernels/list.h, and launches them.
+#include "cuda/kernels.h"
+#include "kernels/map_packs.h"
+#include "kernels/reduce_packs.h"
+
+namespace tensorsmith::detail::cuda {
+namespace {
+
+using namespace kernels;
+
+// A GPU that computes has no watchdog, so only 32-bit indices limit a dispatch.
+constexpr gpu::Limits kNoLimits{.steps = u64{1} << 62, .steps_per_thread = u64{1} << 62};
+
+template <typename Body>
+__global__ void __launch_bounds__(kGroupSize)
+    alone(const Operands operands, const __grid_constant__ typename Body::Args args) {
+  run_alone<Body>(operands, args, blockIdx.x, threadIdx.x);
+}
+
+template <typename Body>
+__global__ void __launch_bounds__(kGroupSize)
+    in_teams(const Operands operands, const __grid_constant__ typename Body::Args args) {
+  __shared__ typename Body::Shared shared[Body::kSharedCount];
+  const Member member = member_of(args.walk, Body::team(args), blockIdx.x, threadIdx.x);
+  Body::gather(operands, args, member, shared);
+  __syncthreads();
+  Body::finish(operands, args, member, shared);
+}
+
+#define TS_ALONE(name, ...) reinterpret_cast<const void*>(alone<__VA_ARGS__>),
+#define TS_TEAM(name, ...) reinterpret_cast<const void*>(in_teams<__VA_ARGS__>),
+#define TS_FAMILY(family, KERNELS) KERNELS(TS_ALONE, TS_TEAM)
+const void* const kFunctions[] = {TS_FAMILIES(TS_FAMILY)};
+
+}  // namespace
+
+void launch_kernels(cudaStream_t stream, const Operands& operands, const gpu::Work& work) {
+  gpu::plan(work, kNoLimits, [&](const gpu::Dispatch& dispatch) {
+    const void* parameters[] = {&operands, dispatch.args.data()};
+    cudaLaunchKernel(kFunctions[static_cast<int>(dispatch.kernel)], dispatch.groups, kGroupSize,
+                     const_cast<void**>(parameters), 0, stream);
+  });
+}
+
+}  // namespace tensorsmith::detail::cuda
