@@ -20,6 +20,16 @@ def pytest_sessionstart():
         pytest.exit(f"this run must test {', '.join(missing)}, which is not available", 1)
 
 
+@pytest.fixture(autouse=True, scope="session")
+def metal_shaders_on_cuda():
+    """TENSORSMITH_CUDA_SHADERS names the library of tests/metal_on_cuda, for cuda to run."""
+    if "TENSORSMITH_CUDA_SHADERS" in os.environ:
+        switch = ctypes.CDLL(os.environ["TENSORSMITH_CUDA_SHADERS"])
+        switch.metal_on_cuda_enable(True)
+        ts.ones(3, device="cuda")
+        assert switch.metal_on_cuda_dispatches() == 1
+
+
 @pytest.fixture(autouse=True)
 def seed():
     torch.manual_seed(0)
