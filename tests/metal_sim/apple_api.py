@@ -26,7 +26,8 @@ def package_index():
     """The index that pip is set to use."""
     import pypi_simple
 
-    asked = [sys.executable, "-m", "pip", "config", "get", "global.index-url"]
+    # -I, because pip's isolated builds hide pip itself through PYTHONPATH.
+    asked = [sys.executable, "-I", "-m", "pip", "config", "get", "global.index-url"]
     configured = subprocess.run(asked, capture_output=True, text=True, check=False).stdout.strip()
     return pypi_simple.PyPISimple(
         os.environ.get("PIP_INDEX_URL") or configured or pypi_simple.PYPI_SIMPLE_ENDPOINT

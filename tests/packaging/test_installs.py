@@ -62,3 +62,15 @@ def test_installs_and_loads_without_torch(python, form, tmp_path, monkeypatch):
         for name, wanted in json.loads(PUBLISHED.with_name("expected.json").read_text()).items():
             found = dumped(tmp_path / "consumer/dump_checkpoint", PUBLISHED.with_name(name), "auto")
             assert sorted(set(found.values())) == wanted
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="the simulator is for Linux")
+def test_pip_builds_the_simulator(tmp_path, monkeypatch):
+    monkeypatch.delenv("PYTHONPATH", raising=False)
+    subprocess.check_call([sys.executable, "-m", "venv", tmp_path / "venv"])
+    scripts = tmp_path / "venv" / "bin"
+    options = ["METAL=SIM", "CUDA=OFF", f"API_CACHE={tmp_path / 'api'}"]
+    settings = [f"--config-settings=cmake.define.TENSORSMITH_{option}" for option in options]
+    subprocess.check_call([scripts / "pip", "install", ROOT, *settings])
+    report = subprocess.check_output([scripts / "tensorsmith", "doctor"], text=True)
+    assert "mps:0: Metal simulator" in report
