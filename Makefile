@@ -1,16 +1,21 @@
 # Each target sets up what it needs, in .venv and build/.
-PYTHON ?= python3
+# PYTHON=... chooses the interpreter of a new .venv.
 BUILD ?= build/test
 FUZZ_SECONDS ?= 1800
 export PATH := $(CURDIR)/.venv/bin:$(PATH)
 
-.PHONY: demo install build test test-slow test-packaging test-portability sanitize fuzz lint format bench
+.PHONY: demo environment install build test test-slow test-packaging test-portability
+.PHONY: test-shaders-on-cuda sanitize fuzz lint format bench
 
 demo: install
 	.venv/bin/python examples/demo.py $(if $(FILE),"$(FILE)")
 
-install: .venv/bin/python
+environment:
+	@tools/make_venv.sh $(PYTHON)
+
+install: environment
 	tools/system_packages.sh build
+	@echo "Compiling tensorsmith's C++ core and Python module into .venv. The first time takes a few minutes."
 	.venv/bin/python -m pip install --quiet --config-settings=build-dir=build/wheel .
 
 build: .venv/requirements.txt
@@ -25,6 +30,11 @@ test-slow test-portability: test-%: build
 
 test-packaging: .venv/requirements.txt
 	.venv/bin/pytest tests/packaging
+
+test-shaders-on-cuda: .venv/requirements.txt
+	tools/build.sh build/shaders-on-cuda -DTENSORSMITH_PYTHON=ON -DTENSORSMITH_TESTS=OFF \
+	  -DTENSORSMITH_METAL=OFF -DTENSORSMITH_METAL_ON_CUDA=ON -DCMAKE_CUDA_ARCHITECTURES=native
+	tools/shaders_on_cuda.sh build/shaders-on-cuda
 
 sanitize: build
 	tools/sanitize.sh address,undefined
@@ -46,9 +56,7 @@ bench: install
 	.venv/bin/python -m pip install --quiet -r bench/requirements.txt
 	.venv/bin/python bench/run.py
 
-.venv/bin/python:
-	$(PYTHON) -m venv .venv
-
-.venv/requirements.txt: tests/requirements.txt .venv/bin/python
+.venv/requirements.txt: tests/requirements.txt | environment
+	@echo "Installing PyTorch and the other packages of $< into .venv. This takes a few minutes."
 	.venv/bin/python -m pip install --quiet -r $<
 	cp $< $@

@@ -3,7 +3,12 @@
 set -eu
 
 if [ "$(uname)" = Darwin ]; then
-  [ "$1" = build ] || brew list doctest >/dev/null 2>&1 || brew install doctest
+  [ "$1" = test ] || exit 0
+  if ! command -v brew >/dev/null; then
+    echo "The tests need doctest. Install Homebrew from https://brew.sh, or doctest itself." >&2
+    exit 1
+  fi
+  brew list doctest >/dev/null 2>&1 || brew install doctest
   exit
 fi
 
