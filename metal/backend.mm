@@ -81,7 +81,8 @@ class MetalBackend final : public Backend {
               .memory_limit = advised + advised / 2,
               .tile_edge = kernels::kGpuTileEdge,
               .has_float64 = false,
-              .has_threadgroups = true};
+              .has_threadgroups = true,
+              .has_buffer_objects = true};
     }
   }
 

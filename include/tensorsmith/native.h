@@ -14,7 +14,7 @@ struct MetalBuffer {
   std::uint64_t offset;  ///< of the tensor's first element in the buffer, in bytes
 };
 
-/// The Shared buffer of an mps tensor. Other tensors may lie in the same buffer.
+/// The Shared buffer of an mps tensor. No other storage of ours lies in it.
 MetalBuffer metal_buffer(const Tensor& tensor);
 /// The device address of a cuda tensor's first element.
 void* cuda_pointer(const Tensor& tensor);

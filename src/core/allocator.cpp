@@ -68,7 +68,7 @@ Block Allocator::allocate(std::uint64_t size, bool idle) {
 }
 
 Block Allocator::hand_out(Block block) {
-  ++block.segment->live;
+  if (block.segment->live++ == 0) in_use_.splice(in_use_.end(), unused_, block.segment);
   stats_.allocated_bytes += block.segment->block_size;
   stats_.peak_allocated_bytes = std::max(stats_.peak_allocated_bytes, stats_.allocated_bytes);
   most_allocated_ = std::max(most_allocated_, stats_.allocated_bytes);
@@ -79,7 +79,7 @@ std::optional<Block> Allocator::take_cached(std::uint64_t block_size, bool idle)
   const std::uint64_t largest = block_size + (block_size > kLargestPacked ? block_size / 4 : 0);
   for (auto it = cached_.lower_bound(block_size); it != cached_.end() && it->first <= largest;
        ++it) {
-    std::vector<Block>& blocks = it->second;
+    std::deque<Block>& blocks = it->second;
     if (blocks.empty()) continue;
     auto chosen = blocks.end() - 1;
     if (idle) {
@@ -109,7 +109,8 @@ bool Allocator::grow(std::unique_lock<std::mutex>& lock, std::uint64_t block_siz
   const std::uint64_t room =
       stats_.limit_bytes - std::min(stats_.limit_bytes, stats_.reserved_bytes);
   if (block_size > room) return false;
-  const bool packed = traits_.asynchronous && block_size <= kLargestPacked && kSlabSize <= room;
+  const bool packed = traits_.asynchronous && !traits_.has_buffer_objects &&
+                      block_size <= kLargestPacked && kSlabSize <= room;
   const std::uint64_t size = packed ? kSlabSize : block_size;
   stats_.reserved_bytes += size;
   lock.unlock();
@@ -128,8 +129,7 @@ bool Allocator::grow(std::unique_lock<std::mutex>& lock, std::uint64_t block_siz
   }
   ++stats_.buffers;
   stats_.peak_reserved_bytes = std::max(stats_.peak_reserved_bytes, stats_.reserved_bytes);
-  block.segment =
-      segments_.insert(segments_.end(), {*buffer, block_size, block_size, 0, false, {}});
+  block.segment = unused_.insert(unused_.end(), {*buffer, block_size, block_size, 0, false, {}});
   if (packed) uncarved_[block_size] = block.segment;
   return true;
 }
@@ -152,34 +152,35 @@ void Allocator::free(Block block, bool reusable) noexcept {
     cached_[segment->block_size].push_back(std::move(block));
   }
   if (--segment->live > 0) return;
-  if (segment->retired) {
-    release(lock, segment);
-  } else {
-    segments_.splice(segments_.begin(), segments_, segment);
-  }
+  unused_.splice(unused_.end(), in_use_, segment);
+  if (segment->retired) release(lock, segment);
 }
 
 void Allocator::shrink_to(std::unique_lock<std::mutex>& lock, std::uint64_t reserved) {
-  while (stats_.reserved_bytes > reserved && stats_.reserved_bytes > stats_.allocated_bytes) {
-    const auto stalest = std::find_if(segments_.rbegin(), segments_.rend(),
-                                      [](const Segment& segment) { return segment.live == 0; });
-    if (stalest == segments_.rend()) return;
-    release(lock, std::prev(stalest.base()));
-  }
+  while (stats_.reserved_bytes > reserved && !unused_.empty()) release(lock, unused_.begin());
 }
 
 void Allocator::release(std::unique_lock<std::mutex>& lock, std::list<Segment>::iterator segment) {
   Uses uses = std::move(segment->lost_uses);
   if (const auto found = cached_.find(segment->block_size); found != cached_.end()) {
-    std::erase_if(found->second, [&](const Block& block) {
-      if (block.segment == segment) merge_into(uses, block.uses);
-      return block.segment == segment;
-    });
+    std::deque<Block>& blocks = found->second;
+    const auto is_ours = [&](const Block& block) { return block.segment == segment; };
+    if (segment->buffer.size > segment->block_size) {
+      for (const Block& block : blocks) {
+        if (is_ours(block)) merge_into(uses, block.uses);
+      }
+      std::erase_if(blocks, is_ours);
+    } else if (!segment->retired) {
+      // Its one block is near the front, so releasing thousands takes linear time.
+      const auto block = std::ranges::find_if(blocks, is_ours);
+      merge_into(uses, block->uses);
+      blocks.erase(block);
+    }
     if (found->second.empty()) cached_.erase(found);
   }
   std::erase_if(uncarved_, [&](const auto& entry) { return entry.second == segment; });
   const Buffer buffer = segment->buffer;
-  segments_.erase(segment);
+  unused_.erase(segment);
   lock.unlock();
   if (!uses.others.empty()) scheduler_.wait_until_idle(uses);
   backend_.release(buffer);

@@ -1,11 +1,11 @@
 #pragma once
 
 #include <cstdint>
+#include <deque>
 #include <list>
 #include <map>
 #include <mutex>
 #include <optional>
-#include <vector>
 
 #include "core/backend.h"
 #include "core/scheduler.h"
@@ -62,8 +62,9 @@ class Allocator {
   Scheduler& scheduler_;
   const Traits traits_;
   std::mutex mutex_;
-  std::list<Segment> segments_;  ///< unused ones move to the front, so the stalest is the last
-  std::map<std::uint64_t, std::vector<Block>> cached_;  ///< by block size
+  std::list<Segment> in_use_;
+  std::list<Segment> unused_;                          ///< the stalest first
+  std::map<std::uint64_t, std::deque<Block>> cached_;  ///< by block size
   std::map<std::uint64_t, std::list<Segment>::iterator> uncarved_;
   MemoryStats stats_;
   std::uint64_t most_allocated_ = 0;  ///< a peak that users cannot reset

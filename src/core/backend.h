@@ -112,6 +112,9 @@ struct Traits {
   bool has_float64 = true;  ///< for arithmetic
   /// Whether a team of threads can fold a long run of floats.
   bool has_threadgroups = false;
+  /// Other libraries name memory by its buffer, and take that for one array. So no two storages
+  /// share a buffer, and each array of a Call begins one and is dense by rows or by columns.
+  bool has_buffer_objects = false;
 };
 
 class Backend {

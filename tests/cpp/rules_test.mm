@@ -211,7 +211,11 @@ TEST_CASE("shaders and dispatches") {
   expect("maxTotalThreadsPerThreadgroup", [](Gpu& gpu) { gpu.run_kernel(0, as_it_is, 1, 257); });
   expect("misaligned access", [](Gpu& gpu) { gpu.run_kernel(2, as_it_is); });
   expect("past the end", [](Gpu& gpu) { gpu.run_kernel(64, as_it_is); });
-  expect("", [](Gpu& gpu) { gpu.run_kernel(16384, as_it_is); });
+  expect("before a buffer", [](Gpu& gpu) { gpu.run_kernel(-32, as_it_is); });
+  expect("", [](Gpu& gpu) {
+    gpu.buffer = [gpu.device newBufferWithLength:16384 options:MTLResourceStorageModeShared];
+    gpu.run_kernel(16384, as_it_is);
+  });
   expect("less than 4 KB", [](Gpu& gpu) {
     gpu.run_kernel(0, [](auto encoder) { [encoder setBytes:"" length:4096 atIndex:1]; });
   });

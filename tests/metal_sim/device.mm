@@ -4,7 +4,7 @@
 
 #include <algorithm>
 #include <cstring>
-#include <mutex>
+#include <new>
 
 #include "metal_sim.h"
 #include "objects.h"
@@ -14,6 +14,8 @@ using metal_sim::require;
 namespace {
 
 constexpr std::size_t kPage = 16384;
+constexpr std::size_t kMargin = 256;
+constexpr std::align_val_t kAligned{kMargin};
 constexpr std::byte kPoison{0xfb};  // a huge number in every float format
 
 std::atomic<std::uint64_t> max_buffer_length = 16ULL << 30;
@@ -23,7 +25,13 @@ std::atomic<long> allocations_to_fail = 0;
 std::atomic<long> live_buffers = 0;
 bool forked = false;
 
-std::size_t whole_pages(std::size_t size) { return (size + kPage - 1) / kPage * kPage; }
+std::size_t padded(std::size_t size) {
+  return size < kPage ? size + kMargin : (size + kPage - 1) / kPage * kPage;
+}
+
+bool is_poison(const std::byte* begin, const std::byte* end) {
+  return std::all_of(begin, end, [](std::byte byte) { return byte == kPoison; });
+}
 
 bool allocation_fails() {
   if (allocations_to_fail <= 0 || allocations_to_skip-- > 0) return false;
@@ -35,24 +43,35 @@ bool allocation_fails() {
 void metal_sim::check_process() { require(!forked, "Metal was used in a forked child"); }
 
 @implementation SimBuffer
-// Between two inaccessible pages. Metal's new buffers are zero, but a recycled one is not.
+// Metal's new buffers are zero, but a recycled one is not. A large one lies between inaccessible
+// pages. A process may have too few mappings for all small ones, so those lie between poison.
 - (instancetype)initWithLength:(NSUInteger)length {
   self = [super init];
-  void* mapped =
-      mmap(nullptr, whole_pages(length) + 2 * kPage, PROT_NONE, MAP_PRIVATE | MAP_ANONYMOUS, -1, 0);
-  require(mapped != MAP_FAILED, "the host has no memory for a buffer");
-  bytes = static_cast<std::byte*>(mapped) + kPage;
   size = length;
-  mprotect(bytes, whole_pages(length), PROT_READ | PROT_WRITE);
-  madvise(bytes, whole_pages(length), MADV_HUGEPAGE);
-  std::fill_n(bytes, whole_pages(length), kPoison);
+  if (length < kPage) {
+    bytes = static_cast<std::byte*>(operator new(padded(length) + kMargin, kAligned)) + kMargin;
+    std::fill_n(bytes - kMargin, kMargin, kPoison);
+  } else {
+    void* mapped =
+        mmap(nullptr, padded(length) + 2 * kPage, PROT_NONE, MAP_PRIVATE | MAP_ANONYMOUS, -1, 0);
+    require(mapped != MAP_FAILED, "the host has no memory for a buffer");
+    bytes = static_cast<std::byte*>(mapped) + kPage;
+    mprotect(bytes, padded(length), PROT_READ | PROT_WRITE);
+    madvise(bytes, padded(length), MADV_HUGEPAGE);
+  }
+  std::fill_n(bytes, padded(length), kPoison);
   ++live_buffers;
   return self;
 }
 - (void)dealloc {
-  require(std::all_of(bytes + size, bytes + whole_pages(size), [](auto b) { return b == kPoison; }),
+  require(is_poison(bytes + size, bytes + padded(size)),
           "bytes past the end of a buffer were written");
-  munmap(bytes - kPage, whole_pages(size) + 2 * kPage);
+  if (size < kPage) {
+    require(is_poison(bytes - kMargin, bytes), "bytes before a buffer were written");
+    operator delete(bytes - kMargin, kAligned);
+  } else {
+    munmap(bytes - kPage, padded(size) + 2 * kPage);
+  }
   --live_buffers;
 }
 - (void*)contents {

@@ -184,7 +184,7 @@ def test_dlpack_gives_the_buffer_object_and_an_offset(simulator):
     exported = Exported.from_address(pointer_of(capsule, b"dltensor"))
     assert list(exported.device) == [8, 0]
     contents = simulator.metal_sim_buffer_contents(ctypes.c_void_p(exported.data))
-    assert exported.byte_offset % 256 == 8
+    assert exported.byte_offset == 8
     assert list((ctypes.c_float * 2).from_address(contents + exported.byte_offset)) == [1, 7]
 
     simulator.metal_sim_mark_untracked(ctypes.c_void_p(exported.data))
