@@ -6,6 +6,7 @@
 #include <stdexcept>
 
 #include "commands.h"
+#include "graph_rules.h"
 #include "graph_runner.h"
 #include "pool.h"
 
@@ -16,7 +17,7 @@ namespace {
 class MetalQueue final : public Queue {
  public:
   MetalQueue(id<MTLDevice> device, Pipelines& pipelines, GraphCache& graphs)
-      : commands_(device, pipelines), runner_(device, graphs, commands_) {}
+      : commands_(device, pipelines), graphs_(graphs) {}
 
   void fill_bytes(Address out, std::uint64_t size, std::uint8_t value) override {
     pooled([&] { commands_.fill_bytes(out, size, value); });
@@ -35,7 +36,7 @@ class MetalQueue final : public Queue {
     std::visit([&](const auto& chosen) { run(buffers, chosen); }, args);
   }
   void call(const Call& call) override {
-    pooled([&] { runner_.run(call); });
+    pooled([&] { run_graph(call, graphs_, commands_); });
   }
 
   bool is_full() const override { return commands_.is_full(); }
@@ -54,7 +55,7 @@ class MetalQueue final : public Queue {
   }
 
   Commands commands_;
-  GraphRunner runner_;
+  GraphCache& graphs_;
 };
 
 // Shared buffers are only coherent, and only fast, where the GPU has no memory of its own.
@@ -117,7 +118,10 @@ class MetalBackend final : public Backend {
     return adopted;
   }
 
-  bool offers(const Call& call) override { return uses_graphs_ && is_safe_for_graph(call); }
+  bool offers(const Call& call) override { return uses_graphs_ && rules_.allows(call); }
+  std::optional<ProductSide> side_to_halve(const ProductShape& shape, DType dtype) override {
+    return uses_graphs_ ? rules_.side_to_halve(shape, dtype) : std::nullopt;
+  }
 
   std::unique_ptr<Queue> make_queue(std::uint32_t /*index*/) override {
     std::unique_ptr<Queue> queue;
@@ -129,6 +133,7 @@ class MetalBackend final : public Backend {
   id<MTLDevice> device_;
   Pipelines pipelines_;
   GraphCache graphs_;
+  const GraphRules rules_;
   const bool uses_graphs_ = std::getenv("TENSORSMITH_NO_MPSGRAPH") == nullptr;
 };
 

@@ -2,7 +2,6 @@
 
 #import <MetalPerformanceShadersGraph/MetalPerformanceShadersGraph.h>
 
-#include <array>
 #include <list>
 #include <vector>
 
@@ -10,22 +9,18 @@
 
 namespace tensorsmith::detail::metal {
 
-/// The type in which a graph takes or gives an array. bfloat16 would need macOS 14.
-DType graph_dtype(Routine routine, const Array& array);
-/// Whether MPSGraph is known to do this call right.
-bool is_safe_for_graph(const Call& call);
-
 /// All that shapes a graph.
 struct GraphKey {
-  struct Input {
+  struct Operand {
     DType dtype;
-    std::array<std::int64_t, 3> sizes;  ///< as fed
-    bool transposed;                    ///< fed with its last two dimensions swapped
-    bool operator==(const Input&) const = default;
+    std::vector<std::int64_t> sizes;  ///< as they lie in memory
+    bool transposed;                  ///< with the last two dimensions swapped
+    bool operator==(const Operand&) const = default;
   };
 
   Routine routine;
-  std::vector<Input> inputs;
+  std::vector<Operand> inputs;
+  std::vector<Operand> outputs;
   bool operator==(const GraphKey&) const = default;
 };
 
@@ -41,7 +36,7 @@ MPSDataType data_type_of(DType dtype);
 /// Keeps the most recently used graphs. Called under the device's lock.
 class GraphCache {
  public:
-  Graph get(const GraphKey& key, const std::vector<Array>& outputs);
+  Graph get(const GraphKey& key);
 
  private:
   static constexpr std::size_t kCapacity = 64;

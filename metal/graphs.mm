@@ -2,8 +2,6 @@
 
 #include <algorithm>
 
-#include "core/checked.h"
-
 namespace tensorsmith::detail::metal {
 namespace {
 
@@ -12,14 +10,6 @@ using Tensors = std::vector<MPSGraphTensor*>;
 MPSGraphTensor* reshaped(MPSGraph* graph, MPSGraphTensor* tensor,
                          const std::vector<std::int64_t>& sizes) {
   return [graph reshapeTensor:tensor withShape:shape_of(sizes) name:nil];
-}
-
-Tensors build_product(MPSGraph* graph, const Tensors& in) {
-  MPSGraphTensor* product = [graph matrixMultiplicationWithPrimaryTensor:in[0]
-                                                         secondaryTensor:in[1]
-                                                                    name:nil];
-  if (in.size() == 2) return {product};
-  return {[graph additionWithPrimaryTensor:product secondaryTensor:in[2] name:nil]};
 }
 
 // One layer in one direction, with the shapes that Apple documents.
@@ -67,63 +57,33 @@ Tensors build_lstm(MPSGraph* graph, const GraphKey& key, const Tensors& in) {
 }
 
 Tensors build_routine(MPSGraph* graph, const GraphKey& key, const Tensors& in) {
-  switch (key.routine) {
-    case Routine::Product:
-    case Routine::AddProduct:
-      return build_product(graph, in);
-    default:
-      return build_lstm(graph, key, in);
-  }
+  if (key.routine != Routine::Product) return build_lstm(graph, key, in);
+  return {[graph matrixMultiplicationWithPrimaryTensor:in[0] secondaryTensor:in[1] name:nil]};
 }
 
-Graph build(const GraphKey& key, const std::vector<Array>& outputs) {
+Graph build(const GraphKey& key) {
   Graph built{[MPSGraph new], {}, {}};
   Tensors logical;
-  for (const GraphKey::Input& input : key.inputs) {
-    MPSGraphTensor* fed =
-        [built.graph placeholderWithShape:shape_of({input.sizes.begin(), input.sizes.end()})
-                                 dataType:data_type_of(input.dtype)
-                                     name:nil];
+  for (const GraphKey::Operand& input : key.inputs) {
+    MPSGraphTensor* fed = [built.graph placeholderWithShape:shape_of(input.sizes)
+                                                   dataType:data_type_of(input.dtype)
+                                                       name:nil];
     built.inputs.push_back(fed);
+    const NSUInteger last = input.sizes.size() - 1;
     logical.push_back(input.transposed ? [built.graph transposeTensor:fed
-                                                            dimension:1
-                                                        withDimension:2
+                                                            dimension:last - 1
+                                                        withDimension:last
                                                                  name:nil]
                                        : fed);
   }
   built.outputs = build_routine(built.graph, key, logical);
-  for (std::size_t i = 0; i < outputs.size(); ++i) {
-    const auto& sizes = outputs[i].sizes;
-    built.outputs[i] = reshaped(built.graph, built.outputs[i], {sizes.begin(), sizes.end()});
+  for (std::size_t i = 0; i < key.outputs.size(); ++i) {
+    built.outputs[i] = reshaped(built.graph, built.outputs[i], key.outputs[i].sizes);
   }
   return built;
 }
 
 }  // namespace
-
-DType graph_dtype(Routine routine, const Array& array) {
-  return routine == Routine::Product && array.dtype == DType::Float16 ? DType::Float16
-                                                                      : DType::Float32;
-}
-
-bool is_safe_for_graph(const Call& call) {
-  // MPSNDArray aborts on 2^31 elements, and on some systems on 2^32 bytes.
-  const auto fits = [](const Array& array) {
-    return is_floating_point(array.dtype) && static_cast<std::uint64_t>(array.numel()) < kGiB;
-  };
-  if (!std::ranges::all_of(call.inputs, fits) || !std::ranges::all_of(call.outputs, fits))
-    return false;
-  // On M1 and M2, a product over 32767 or more terms reads beyond its operands.
-  constexpr std::int64_t kFirstWrongDepth = 32767;
-  const auto& sizes = call.inputs[0].sizes;
-  if (is_product(call.routine)) {
-    const auto& out = call.outputs[0].sizes;
-    return sizes[2] < kFirstWrongDepth || out[1] < 16 || out[2] < 16;
-  }
-  if (call.routine != Routine::Lstm && call.routine != Routine::LstmGradient) return true;
-  // These are the depths of its products. Both directions decide alike, as gates pass between them.
-  return std::max({sizes[0] * sizes[1], sizes[2], call.inputs[2].sizes[1]}) < kFirstWrongDepth;
-}
 
 MPSShape* shape_of(const std::vector<std::int64_t>& sizes) {
   NSMutableArray<NSNumber*>* shape = [NSMutableArray new];
@@ -132,15 +92,18 @@ MPSShape* shape_of(const std::vector<std::int64_t>& sizes) {
 }
 
 MPSDataType data_type_of(DType dtype) {
+  if (@available(macOS 14.0, *)) {
+    if (dtype == DType::BFloat16) return MPSDataTypeBFloat16;
+  }
   return dtype == DType::Float16 ? MPSDataTypeFloat16 : MPSDataTypeFloat32;
 }
 
-Graph GraphCache::get(const GraphKey& key, const std::vector<Array>& outputs) {
+Graph GraphCache::get(const GraphKey& key) {
   const auto found = std::ranges::find(entries_, key, &std::pair<GraphKey, Graph>::first);
   if (found != entries_.end()) {
     entries_.splice(entries_.begin(), entries_, found);
   } else {
-    entries_.emplace_front(key, build(key, outputs));
+    entries_.emplace_front(key, build(key));
     if (entries_.size() > kCapacity) entries_.pop_back();
   }
   return entries_.front().second;

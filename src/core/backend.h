@@ -129,6 +129,10 @@ class Backend {
   virtual Foreign adopt(void* handle) = 0;
   /// Whether the vendor's library does this, and does it right.
   virtual bool offers(const Call& call) = 0;
+  /// The side along which to halve a product, so that the library will take the pieces.
+  virtual std::optional<ProductSide> side_to_halve(const ProductShape& /*shape*/, DType /*dtype*/) {
+    return std::nullopt;
+  }
   /// Queue 0 is the default stream's.
   virtual std::unique_ptr<Queue> make_queue(std::uint32_t index) = 0;
   /// Needed only where buffers have no `host`.

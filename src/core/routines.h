@@ -43,6 +43,15 @@ struct Call {
   std::vector<Array> outputs;
 };
 
+enum class ProductSide : std::uint8_t { Batch, Rows, Terms, Columns };
+
+struct ProductShape {
+  std::int64_t batch;
+  std::int64_t rows;
+  std::int64_t terms;
+  std::int64_t columns;
+};
+
 constexpr bool is_product(Routine routine) {
   return routine == Routine::Product || routine == Routine::AddProduct;
 }

@@ -107,30 +107,4 @@ void run_kernel(const Traversal& traversal, std::span<const Tensor* const> tenso
   });
 }
 
-Array array_of(const Tensor& tensor) {
-  Array array{address_of(tensor), tensor.dtype()};
-  std::ranges::copy_backward(tensor.shape(), array.sizes.end());
-  std::ranges::copy_backward(tensor.strides(), array.strides.end());
-  // The stride of a dimension of size 1 is arbitrary, and libraries check it.
-  if (array.sizes[2] == 1) array.strides[2] = 1;
-  if (array.sizes[1] == 1) array.strides[1] = array.strides[2] == 1 ? array.sizes[2] : 1;
-  return array;
-}
-
-bool try_call(Routine routine, const std::vector<Tensor>& inputs,
-              const std::vector<Tensor>& outputs) {
-  Call call{routine, {}, {}};
-  for (const Tensor& input : inputs) call.inputs.push_back(array_of(input));
-  for (const Tensor& output : outputs) call.outputs.push_back(array_of(output));
-  Runtime& runtime = runtime_of(outputs[0]);
-  if (!runtime.backend->offers(call)) return false;
-  std::vector<Access> accesses;
-  accesses.reserve(inputs.size() + 2 * outputs.size());
-  for (const Tensor& input : inputs) accesses.push_back(reads(input));
-  if (call.routine == Routine::AddProduct) accesses.push_back(reads(outputs[0]));
-  for (const Tensor& output : outputs) accesses.push_back(writes(output));
-  runtime.enqueue(accesses, [&](Queue& queue) { queue.call(call); });
-  return true;
-}
-
 }  // namespace tensorsmith::detail

@@ -36,10 +36,4 @@ DType domain_of(DType dtype);
 void run_kernel(const Traversal& traversal, std::span<const Tensor* const> tensors,
                 ComputeArgs args, std::size_t written = 1);
 
-/// A tensor of up to three dimensions.
-Array array_of(const Tensor& tensor);
-/// Queues the call if the device's library takes it, and says whether it did.
-bool try_call(Routine routine, const std::vector<Tensor>& inputs,
-              const std::vector<Tensor>& outputs);
-
 }  // namespace tensorsmith::detail

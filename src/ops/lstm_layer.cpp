@@ -2,6 +2,7 @@
 
 #include "core/dtypes.h"
 #include "ops/compute.h"
+#include "ops/library.h"
 #include "ops/matmul.h"
 #include "tensorsmith/error.h"
 #include "tensorsmith/factories.h"

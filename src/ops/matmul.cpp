@@ -2,7 +2,6 @@
 
 #include <stdexcept>
 
-#include "core/dtypes.h"
 #include "core/text.h"
 #include "ops/compute.h"
 #include "tensorsmith/error.h"
@@ -13,27 +12,6 @@ namespace tensorsmith {
 using namespace detail;
 
 namespace {
-
-Tensor as_blas_matrix(const Tensor& tensor) {
-  const Array array = array_of(tensor);
-  const int dense = array.is_transposed() ? 1 : 2;
-  const bool fits = array.strides[dense] == 1 && array.leading_dimension() >= array.sizes[dense];
-  return fits ? tensor : tensor.clone().contiguous();
-}
-
-void multiply_with_kernel(const Tensor& out, const Tensor& a, const Tensor& b, bool accumulate) {
-  const Tensor rows = a.narrow(-1, 0, 1).expand(out.shape());
-  const Tensor columns = b.narrow(-2, 0, 1).expand(out.shape());
-  const std::array<const Tensor*, 3> tensors{&out, &rows, &columns};
-  const std::uint64_t width = itemsize(out.dtype());
-  run_kernel(Traversal(tensors), tensors,
-             kernels::ProductArgs{{},
-                                  static_cast<std::uint64_t>(a.size(-1)),
-                                  a.strides().back() * width,
-                                  b.strides()[b.dim() - 2] * width,
-                                  kernel_type(out.dtype()),
-                                  accumulate ? 1U : 0U});
-}
 
 std::int64_t count_before(const Tensor& tensor, std::int64_t trailing) {
   return Layout(Dims(tensor.shape().begin(), tensor.shape().end() - trailing)).numel();
@@ -73,24 +51,6 @@ void multiply_rows(const Tensor& result, const Tensor& a, const Tensor& matrix, 
 }
 
 }  // namespace
-
-void detail::multiply_into(const Tensor& out, const Tensor& a, const Tensor& b, bool accumulate) {
-  if (out.numel() == 0) return;
-  if (a.size(-1) == 0) {
-    if (!accumulate) out.zero_();
-    return;
-  }
-  const Routine routine = accumulate ? Routine::AddProduct : Routine::Product;
-  const DType domain = domain_of(out.dtype());
-  if (domain != DType::Int64 && try_call(routine, {as_blas_matrix(a), as_blas_matrix(b)}, {out}))
-    return;
-  if (domain == DType::Int64 || domain == out.dtype())
-    return multiply_with_kernel(out, a, b, accumulate);
-  const Tensor wide =
-      accumulate ? out.to(domain).contiguous() : empty(out.shape(), domain, out.device());
-  multiply_into(wide, a.to(domain), b.to(domain), accumulate);
-  out.copy_(wide);
-}
 
 Tensor matmul(const Tensor& input, const Tensor& other, Out out) {
   const std::vector<Argument> arguments{{"input", &input}, {"other", &other}};

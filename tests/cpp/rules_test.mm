@@ -194,7 +194,7 @@ TEST_CASE("shaders and dispatches") {
   expect("fast math",
          [](Gpu& gpu) { gpu.compile(metal::shader_source("fill"), [MTLCompileOptions new]); });
   expect("macOS 15", [](Gpu&) {
-    metal_sim_set_macos_version(13);
+    metal_sim_set_macos_version(13, 0);
     [MTLCompileOptions new].mathMode = MTLMathModeSafe;
   });
   expect("file not found", [](Gpu& gpu) {
@@ -249,7 +249,32 @@ TEST_CASE("graphs") {
   expect("empty tensor", [](Gpu&) { placeholder({2, 0}); });
   expect("more than 16", [](Gpu&) { placeholder(std::vector<std::int64_t>(17, 1)); });
   expect("2^32 bytes", [](Gpu&) { placeholder({1 << 15, 1 << 15}); });
-  expect("no bfloat16", [](Gpu&) { placeholder({1}, MPSDataTypeBFloat16); });
+  expect("no bfloat16", [](Gpu&) {
+    metal_sim_set_macos_version(13, 6);
+    placeholder({1}, MPSDataTypeBFloat16);
+  });
+  const auto wide_product = [](long minor, MPSDataType type) {
+    return [=](Gpu&) {
+      metal_sim_set_macos_version(14, minor);
+      multiply(placeholder({1025, 1}, type), placeholder({1, 32769}, type));
+    };
+  };
+  expect("before macOS 14.4", wide_product(3, MPSDataTypeFloat32));
+  CHECK(outcome_of(wide_product(4, MPSDataTypeFloat32)) == "lived");
+  expect("bfloat16 product this wide", wide_product(4, MPSDataTypeBFloat16));
+  expect("before macOS 14.4", [](Gpu&) {
+    metal_sim_set_macos_version(14, 3);
+    MPSGraphLSTMDescriptor* descriptor = [MPSGraphLSTMDescriptor descriptor];
+    descriptor.produceCell = descriptor.training = YES;
+    [[MPSGraph new] LSTMWithSourceTensor:placeholder({1, 1, 32769})
+                         recurrentWeight:placeholder({4, 1})
+                             inputWeight:placeholder({4, 32769})
+                                    bias:placeholder({4})
+                               initState:placeholder({1, 1})
+                                initCell:placeholder({1, 1})
+                              descriptor:descriptor
+                                    name:nil];
+  });
   expect("different types", [](Gpu&) {
     multiply(placeholder({1, 2, 2}), placeholder({1, 2, 2}, MPSDataTypeFloat16));
   });

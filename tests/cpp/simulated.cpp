@@ -3,6 +3,7 @@
 
 #include <thread>
 
+#include "core/runtime.h"
 #include "support.h"
 
 TEST_CASE("a caller's own kernel gets the buffer, the offset and finished data") {
@@ -12,6 +13,17 @@ TEST_CASE("a caller's own kernel gets the buffer, the offset and finished data")
   CHECK(first[0] == 7);
   first[2] = 1;
   CHECK(values_of(row) == Values{7, 7, 1});
+}
+
+TEST_CASE("a product that would hold the GPU too long, or overflow MPSGraph's arrays, is halved") {
+  using ts::detail::ProductSide;
+  const auto side_of = [](ts::detail::ProductShape shape) {
+    return ts::detail::Runtime::of("mps").backend->side_to_halve(shape, ts::DType::Float16);
+  };
+  CHECK((side_of({1, 4096, 8192, 8192}) == std::nullopt));
+  CHECK((side_of({1, 8192, 8192, 8192}) == ProductSide::Rows));
+  CHECK((side_of({2, 4096, 8192, 8192}) == ProductSide::Batch));
+  CHECK((side_of({1, 1, 8192, 131072}) == ProductSide::Columns));
 }
 
 TEST_CASE("failures are reported, and leak no Objective-C object on any thread") {

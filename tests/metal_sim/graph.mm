@@ -1,4 +1,5 @@
 // Building graphs.
+#include <algorithm>
 #include <numeric>
 
 #include "graph_node.h"
@@ -35,6 +36,14 @@ MPSGraphTensor* make_tensor(const std::vector<MPSGraphTensor*>& inputs, const Sh
   return make_tensors({inputs, single}, {shape}, inputs[0]->type)[0];
 }
 
+void check_product(std::size_t m, std::size_t k, std::size_t n, MPSDataType type) {
+  require(k < 32767 || m < 16 || n < 16, "a product this deep is silently wrong on M1 and M2");
+  if (std::max({m, k, n}) <= 32768) return;
+  require(is_macos_at_least(14, 4), "a product this wide is silently wrong before macOS 14.4");
+  require(type != MPSDataTypeBFloat16 || is_macos_at_least(15),
+          "a bfloat16 product this wide fails on macOS 14");
+}
+
 LstmSizes check_lstm(const std::vector<MPSGraphTensor*>& in, MPSGraphLSTMDescriptor* descriptor) {
   require(descriptor.produceCell && descriptor.training, "an LSTM must produce its cells and z");
   require(in[0]->sizes.size() == 3, "an LSTM's source is not [T,N,I]");
@@ -57,6 +66,12 @@ LstmSizes check_lstm(const std::vector<MPSGraphTensor*>& in, MPSGraphLSTMDescrip
                                   state};
   for (std::size_t i = 0; i < in.size(); ++i) {
     require(in[i] != nil && in[i]->sizes == wanted[i], "an LSTM's operand has the wrong shape");
+  }
+  for (const std::size_t terms : {width, hidden}) {
+    check_product(steps * batch, terms, 4 * hidden, in[0]->type);
+    // The gradients of the input or the state, and of the weight.
+    check_product(steps * batch, 4 * hidden, terms, in[0]->type);
+    check_product(4 * hidden, steps * batch, terms, in[0]->type);
   }
   return {steps, batch, width, hidden};
 }
@@ -95,8 +110,9 @@ Shape metal_sim::checked_shape(MPSShape* shape) {
 - (MPSGraphTensor*)placeholderWithShape:(MPSShape*)shape
                                dataType:(MPSDataType)type
                                    name:(NSString*)name {
-  require(type == MPSDataTypeFloat32 || type == MPSDataTypeFloat16,
-          "only float32 and float16 graphs are simulated; macOS 13 has no bfloat16");
+  require(type == MPSDataTypeFloat32 || type == MPSDataTypeFloat16 || type == MPSDataTypeBFloat16,
+          "only graphs of floats are simulated");
+  require(type != MPSDataTypeBFloat16 || is_macos_at_least(14), "macOS 13 has no bfloat16");
   return make_tensors({}, {checked_shape(shape)}, type)[0];
 }
 
@@ -113,11 +129,13 @@ Shape metal_sim::checked_shape(MPSShape* shape) {
                          dimension:(NSUInteger)first
                      withDimension:(NSUInteger)second
                               name:(NSString*)name {
-  require(tensor->sizes.size() == 3 && first == 1 && second == 2,
-          "only axes 1 and 2 are simulated");
-  const std::size_t rows = tensor->sizes[1];
-  const std::size_t columns = tensor->sizes[2];
-  return make_tensor({tensor}, {tensor->sizes[0], columns, rows}, [=](Inputs in) {
+  require(first + 2 == tensor->sizes.size() && second == first + 1,
+          "only the last two axes are simulated");
+  const std::size_t rows = tensor->sizes[first];
+  const std::size_t columns = tensor->sizes[second];
+  Shape swapped = tensor->sizes;
+  std::swap(swapped[first], swapped[second]);
+  return make_tensor({tensor}, swapped, [=](Inputs in) {
     Values out(in[0].size());
     for (std::size_t i = 0; i < out.size(); ++i) {
       out[i - i % (rows * columns) + i % columns * rows + i / columns % rows] = in[0][i];
@@ -126,29 +144,21 @@ Shape metal_sim::checked_shape(MPSShape* shape) {
   });
 }
 
-- (MPSGraphTensor*)additionWithPrimaryTensor:(MPSGraphTensor*)a
-                             secondaryTensor:(MPSGraphTensor*)b
-                                        name:(NSString*)name {
-  require(a->sizes == b->sizes, "broadcasting is not simulated");
-  return make_tensor({a, b}, a->sizes, [](Inputs in) {
-    Values out = in[0];
-    for (std::size_t i = 0; i < out.size(); ++i) out[i] += in[1][i];
-    return out;
-  });
-}
-
 - (MPSGraphTensor*)matrixMultiplicationWithPrimaryTensor:(MPSGraphTensor*)a
                                          secondaryTensor:(MPSGraphTensor*)b
                                                     name:(NSString*)name {
-  require(a->sizes.size() == 3 && b->sizes.size() == 3 && a->sizes[0] == b->sizes[0] &&
-              a->sizes[2] == b->sizes[1],
+  const std::size_t rank = a->sizes.size();
+  require((rank == 2 || rank == 3) && b->sizes.size() == rank &&
+              (rank == 2 || a->sizes[0] == b->sizes[0]) && a->sizes.back() == b->sizes[rank - 2],
           "a matrix product's shapes do not match");
-  const std::size_t batch = a->sizes[0];
-  const std::size_t m = a->sizes[1];
-  const std::size_t k = a->sizes[2];
-  const std::size_t n = b->sizes[2];
-  require(k < 32767 || m < 16 || n < 16, "a product this deep is silently wrong on M1 and M2");
-  return make_tensor({a, b}, {batch, m, n}, [=](Inputs in) {
+  const std::size_t batch = rank == 3 ? a->sizes[0] : 1;
+  const std::size_t m = a->sizes[rank - 2];
+  const std::size_t k = a->sizes.back();
+  const std::size_t n = b->sizes.back();
+  check_product(m, k, n, a->type);
+  Shape result = a->sizes;
+  result.back() = n;
+  return make_tensor({a, b}, result, [=](Inputs in) {
     Values out(batch * m * n);
     for (std::size_t i = 0; i < batch; ++i) {
       add_product(&out[i * m * n], {&in[0][i * m * k]}, {&in[1][i * k * n]}, m, k, n);

@@ -1,4 +1,6 @@
 // Binding graphs to buffers, and running them.
+#include <bit>
+#include <cmath>
 #include <map>
 
 #include "graph_node.h"
@@ -66,10 +68,24 @@ namespace {
 
 std::atomic<long> graphs_encoded = 0;
 
+struct BFloat16 {
+  // Rounds to 8 significant bits, ties to even.
+  explicit BFloat16(double value) {
+    int exponent = 0;
+    const double fraction = std::nearbyint(std::frexp(value, &exponent) * 256);
+    bits =
+        std::bit_cast<std::uint32_t>(static_cast<float>(std::ldexp(fraction, exponent - 8))) >> 16;
+  }
+  operator double() const { return std::bit_cast<float>(std::uint32_t{bits} << 16); }
+  std::uint16_t bits;
+};
+
 template <typename Visit>
 void with_elements(MPSGraphTensorData* data, const Visit& visit) {
   if (data->type == MPSDataTypeFloat16)
     return visit(reinterpret_cast<_Float16*>(data->buffer->bytes));
+  if (data->type == MPSDataTypeBFloat16)
+    return visit(reinterpret_cast<BFloat16*>(data->buffer->bytes));
   visit(reinterpret_cast<float*>(data->buffer->bytes));
 }
 

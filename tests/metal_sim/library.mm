@@ -4,11 +4,11 @@
 #include "metal_sim.h"
 #include "objects.h"
 
+using metal_sim::is_macos_at_least;
 using metal_sim::require;
 
 namespace {
 
-std::atomic<long> macos_version = 26;
 std::atomic<long> libraries_compiled = 0;
 std::atomic<long> functions_made = 0;
 
@@ -17,7 +17,9 @@ std::map<std::string_view, metal_sim::Kernels>& shaders() {
   return *registered;
 }
 
-void require_macos_15() { require(macos_version >= 15, "a method of macOS 15 was used before it"); }
+void require_macos_15() {
+  require(is_macos_at_least(15), "a method of macOS 15 was used before it");
+}
 
 }  // namespace
 
@@ -28,14 +30,14 @@ void require_macos_15() { require(macos_version >= 15, "a method of macOS 15 was
 }
 - (BOOL)respondsToSelector:(SEL)selector {
   // The back end asks only about the methods of macOS 15.
-  return macos_version >= 15 && [super respondsToSelector:selector];
+  return is_macos_at_least(15) && [super respondsToSelector:selector];
 }
 - (void)setLanguageVersion:(MTLLanguageVersion)version {
   require(version <= MTLLanguageVersion3_0, "macOS 13 has no language version above 3.0");
 }
 - (void)setFastMathEnabled:(BOOL)enabled {
   _exactArithmetic = !enabled;
-  _exactFunctions = !enabled && macos_version < 15;
+  _exactFunctions = !enabled && !is_macos_at_least(15);
 }
 - (void)setMathMode:(MTLMathMode)mode {
   require_macos_15();
@@ -111,7 +113,6 @@ id<MTLComputePipelineState> make_pipeline(id<MTLFunction> function) {
 
 }  // namespace metal_sim
 
-void metal_sim_set_macos_version(long major) { macos_version = major; }
 long metal_sim_libraries_compiled() { return libraries_compiled; }
 
 long metal_sim_kernels_unused() {

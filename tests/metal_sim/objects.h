@@ -62,6 +62,7 @@ struct Command {
 
 namespace metal_sim {
 
+bool is_macos_at_least(long major, long minor = 0);
 NSError* make_error(const char* message);
 /// Aborts in a forked child.
 void check_process();

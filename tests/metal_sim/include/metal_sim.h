@@ -9,8 +9,8 @@ extern "C" {
 void metal_sim_fail_allocations(long skipped, long count);
 /// After `skipped` more commits, one command buffer fails and does none of its work. -1 for none.
 void metal_sim_fail_command_buffer(long skipped);
-/// The major version, 26 at first. Newer methods abort on an older system.
-void metal_sim_set_macos_version(long major);
+/// 26.0 at first, or the environment's METAL_SIM_MACOS. Set it before the device is opened.
+void metal_sim_set_macos_version(long major, long minor);
 void metal_sim_set_limits(std::uint64_t max_buffer_length, std::uint64_t working_set);
 
 /// Finishes all committed work.

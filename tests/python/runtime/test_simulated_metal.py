@@ -133,7 +133,7 @@ def test_families_compile_one_at_a_time_on_old_and_new_systems(version, simulato
     code = """
         import ctypes, sys, tensorsmith as ts
         simulator = ctypes.CDLL(ts._core.__file__)
-        simulator.metal_sim_set_macos_version(ctypes.c_long(int(sys.argv[2])))
+        simulator.metal_sim_set_macos_version(ctypes.c_long(int(sys.argv[2])), ctypes.c_long(0))
         ts.save(ts.ones(9), sys.argv[1])
         tensor = ts.load(sys.argv[1], "mps")
         for work in (tensor.zero_, tensor[::2].zero_, tensor[::3].zero_, tensor.half):

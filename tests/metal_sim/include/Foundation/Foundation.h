@@ -62,6 +62,17 @@ __attribute__((objc_root_class))
 @property(readonly) NSString* localizedDescription;
 @end
 
+struct NSOperatingSystemVersion {
+  NSInteger majorVersion;
+  NSInteger minorVersion;
+  NSInteger patchVersion;
+};
+
+@interface NSProcessInfo : NSObject
+@property(class, readonly) NSProcessInfo* processInfo;
+- (BOOL)isOperatingSystemAtLeastVersion:(NSOperatingSystemVersion)version;
+@end
+
 @interface NSArray<__covariant Element> : NSObject
 @property(readonly) NSUInteger count;
 - (Element)objectAtIndexedSubscript:(NSUInteger)index;
