@@ -109,6 +109,28 @@ def tagged(obj, tag):
     return zipped(records)
 
 
+class _DLTensor(ctypes.Structure):
+    _fields_ = [
+        ("data", ctypes.c_void_p),
+        ("device", ctypes.c_int32 * 2),
+        ("ndim", ctypes.c_int32),
+        ("code", ctypes.c_uint8),
+        ("bits", ctypes.c_uint8),
+        ("lanes", ctypes.c_uint16),
+        ("shape", ctypes.POINTER(ctypes.c_int64)),
+        ("strides", ctypes.POINTER(ctypes.c_int64)),
+        ("byte_offset", ctypes.c_uint64),
+    ]
+
+
+def exported(capsule):
+    """What a plain DLPack capsule describes."""
+    pointer_of = ctypes.PYFUNCTYPE(ctypes.c_void_p, ctypes.py_object, ctypes.c_char_p)(
+        ("PyCapsule_GetPointer", ctypes.pythonapi)
+    )
+    return _DLTensor.from_address(pointer_of(capsule, b"dltensor"))
+
+
 def run_python(code, *args, status=0, **options):
     staging = f"import ctypes; ctypes.CDLL({STAGED_DEVICE!r}).install_staged_device()\n"
     program = (staging if STAGED_DEVICE else "") + textwrap.dedent(code)

@@ -3,6 +3,8 @@
 from __future__ import annotations
 
 import contextlib
+import importlib
+import re
 from typing import Any
 
 from .. import _core
@@ -11,6 +13,9 @@ from .._types import DTYPES
 
 # How a library refuses a buffer.
 _REFUSALS = (BufferError, RuntimeError, TypeError, ValueError)
+# Earlier releases take an imported buffer for their own and write results over it, although a
+# tied tensor may be in it too.
+_SHARING_MLX = (0, 32, 5)
 
 
 def to_numpy(tensor: Tensor) -> Any:
@@ -18,14 +23,14 @@ def to_numpy(tensor: Tensor) -> Any:
 
 
 def to_mlx(tensor: Tensor) -> Any:
-    import mlx.core as mx
-
+    mx = importlib.import_module("mlx.core")
     name = tensor.dtype._name
     dtype = getattr(mx, "bool_" if name == "bool" else name, None)
     if dtype is None:
         raise TypeError(f"MLX has no {name}; load with dtype=, or with no framework")
-    if tensor.device.type == "mps" and not _core.is_simulated("mps"):
-        with contextlib.suppress(AttributeError, *_REFUSALS):
+    release = tuple(map(int, re.findall(r"\d+", mx.__version__)[:3]))
+    if tensor.device.type == "mps" and not _core.is_simulated("mps") and release >= _SHARING_MLX:
+        with contextlib.suppress(*_REFUSALS):
             if (shared := mx.from_dlpack(tensor)).dtype == dtype:
                 return shared
     if tensor.numel() == 0:

@@ -7,7 +7,7 @@ import threading
 import pytest
 import tensorsmith as ts
 import torch
-from support import run_python
+from support import exported, run_python
 
 
 def counted(work):
@@ -161,33 +161,18 @@ def test_max_buffer_length_and_the_working_set_are_respected(simulator):
     )
 
 
-class Exported(ctypes.Structure):
-    _fields_ = [
-        ("data", ctypes.c_void_p),
-        ("device", ctypes.c_int32 * 2),
-        ("ndim", ctypes.c_int32),
-        ("dtype", ctypes.c_uint32),
-        ("shape", ctypes.c_void_p),
-        ("strides", ctypes.c_void_p),
-        ("byte_offset", ctypes.c_uint64),
-    ]
-
-
 def test_dlpack_gives_the_buffer_object_and_an_offset(simulator):
     neighbour = ts.zeros(8, device="mps")
     tensor = ts.empty(8, device="mps").fill_(1)
     tensor[3:] = 7
     capsule = tensor[2:].__dlpack__()
-    pointer_of = ctypes.PYFUNCTYPE(ctypes.c_void_p, ctypes.py_object, ctypes.c_char_p)(
-        ("PyCapsule_GetPointer", ctypes.pythonapi)
-    )
-    exported = Exported.from_address(pointer_of(capsule, b"dltensor"))
-    assert list(exported.device) == [8, 0]
-    contents = simulator.metal_sim_buffer_contents(ctypes.c_void_p(exported.data))
-    assert exported.byte_offset == 8
-    assert list((ctypes.c_float * 2).from_address(contents + exported.byte_offset)) == [1, 7]
+    described = exported(capsule)
+    assert list(described.device) == [8, 0]
+    contents = simulator.metal_sim_buffer_contents(ctypes.c_void_p(described.data))
+    assert described.byte_offset == 8
+    assert list((ctypes.c_float * 2).from_address(contents + described.byte_offset)) == [1, 7]
 
-    simulator.metal_sim_mark_untracked(ctypes.c_void_p(exported.data))
+    simulator.metal_sim_mark_untracked(ctypes.c_void_p(described.data))
     copied = ts.from_dlpack(capsule)
     assert copied.tolist() == [1, 7, 7, 7, 7, 7]
     copied.zero_()
