@@ -143,6 +143,20 @@ def test_families_compile_one_at_a_time_on_old_and_new_systems(version, simulato
     assert run_python(code, path, version).split() == ["0", "1", "1", "2"]
 
 
+def test_doctor_runs_every_kernel_of_the_shaders(simulator):
+    code = """
+        import ctypes, tensorsmith as ts
+        from tensorsmith._cli.checks import kernels, numbers
+        unused = ctypes.CDLL(ts._core.__file__).metal_sim_kernels_unused
+        print(unused())
+        for check in (*kernels.CHECKS.values(), numbers.CHECKS["functions"]):
+            check("mps")
+        print(unused())
+    """
+    before, after = map(int, run_python(code).split())
+    assert before > after == 0
+
+
 def test_max_buffer_length_and_the_working_set_are_respected(simulator):
     code = """
         import ctypes, tensorsmith as ts
