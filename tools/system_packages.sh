@@ -15,6 +15,7 @@ fi
 wanted="g++ zlib1g-dev"
 if [ "$1" = test ]; then
   wanted="$wanted doctest-dev clang-19 libclang-rt-19-dev libblocksruntime-dev qemu-user"
+  wanted="$wanted clang-15 libc++-16-dev"
   [ "$(uname -m)" = aarch64 ] || wanted="$wanted g++-aarch64-linux-gnu"
 fi
 

@@ -7,6 +7,7 @@ import sys
 from pathlib import Path
 
 import pytest
+import ziglang
 
 ROOT = Path(__file__).parents[2]
 BUILD = Path(os.environ.get("TENSORSMITH_BUILD", ROOT / "build" / "test"))
@@ -43,19 +44,83 @@ def sources():
     return sorted([*portable, *ROOT.glob("metal/*.mm"), *ROOT.glob("python/bindings/*.cpp")])
 
 
-@pytest.mark.parametrize("source", sources(), ids=relative)
-def test_compiles_for_macos_13_on_arm(source, tmp_path):
-    options = OBJECTIVE_C if source.suffix == ".mm" else []
+@pytest.fixture(scope="module")
+def python_headers(tmp_path_factory):
+    includes = run(sys.executable, "-m", "pybind11", "--includes").stdout.split()
+    # Debian's pyconfig.h only forwards to one for each Linux target.
+    headers = shutil.copytree(includes[0][2:], tmp_path_factory.mktemp("headers") / "python")
+    for real in Path("/usr/include").glob(f"*-linux-gnu/{Path(includes[0]).name}/pyconfig.h"):
+        shutil.copy(real, headers)
+    return [f"-I{headers}", *includes[1:], '-DTENSORSMITH_VERSION=""']
+
+
+def options_for(source, python_headers):
     if source.parent.name == "bindings":
-        includes = run(sys.executable, "-m", "pybind11", "--includes").stdout.split()
-        # Debian's pyconfig.h only forwards to one for each Linux target.
-        headers = shutil.copytree(includes[0][2:], tmp_path / "python")
-        for real in Path("/usr/include").glob(f"*-linux-gnu/{Path(includes[0]).name}/pyconfig.h"):
-            shutil.copy(real, headers)
-        includes[0] = f"-I{headers}"
-        options = [*includes, '-DTENSORSMITH_VERSION=""']
+        return python_headers
+    return OBJECTIVE_C if source.suffix == ".mm" else []
+
+
+@pytest.mark.parametrize("source", sources(), ids=relative)
+def test_compiles_for_macos_13_on_arm(source, python_headers, tmp_path):
+    options = options_for(source, python_headers)
     done = run(*FOR_MACOS, *options, "-c", source, "-o", tmp_path / "object.o")
     assert done.returncode == 0, done.stderr
+
+
+@pytest.fixture(scope="module")
+def like_xcode_15(tmp_path_factory):
+    """clang 15 with libc++ 16, whose features are limited to those that macOS 13 has."""
+    library = Path("/usr/lib/llvm-16/include/c++/v1")
+    folder = tmp_path_factory.mktemp("xcode")
+    settings = (library / "__config_site").read_text()
+    unlimited = "#define _LIBCPP_HAS_NO_VENDOR_AVAILABILITY_ANNOTATIONS"
+    (folder / "__config_site").write_text(settings.replace(unlimited, ""))
+    builtins = Path(run("clang++-15", "-print-resource-dir").stdout.strip(), "include")
+    darwin = Path(ziglang.__file__).parent / "lib/libc/include/any-darwin-any"
+    command = [
+        *("clang++-15", "-std=c++20", "-stdlib=libc++", "-target", "arm64-apple-macos13.0"),
+        "-nostdinc",
+        *(f"-isystem{headers}" for headers in (folder, library, builtins, darwin)),
+        # These headers expect them of a newer compiler.
+        *("-DINFINITY=__builtin_inff()", '-DNAN=__builtin_nanf("")'),
+        *(f"-I{ROOT}/include", f"-I{ROOT}/src"),
+    ]
+    # Parsing these once halves the time.
+    common = "algorithm chrono filesystem functional map mutex ranges sstream thread variant"
+    (folder / "common.h").write_text("".join(f"#include <{name}>\n" for name in common.split()))
+    precompiled = folder / "common.pch"
+    run(
+        *command,
+        "-xc++-header",
+        "-fpch-instantiate-templates",
+        folder / "common.h",
+        "-o",
+        precompiled,
+    )
+
+    def parse(source, *options):
+        prefix = ["-include-pch", precompiled] if source.suffix == ".cpp" else []
+        return run(*command, *prefix, *options, "-fsyntax-only", source)
+
+    return parse
+
+
+@pytest.mark.parametrize("source", sources(), ids=relative)
+def test_parses_with_a_compiler_like_xcode_15s(source, like_xcode_15, python_headers):
+    done = like_xcode_15(source, *options_for(source, python_headers))
+    assert done.returncode == 0, done.stderr
+
+
+@pytest.mark.parametrize(
+    ("planted", "complaint"),
+    [
+        ("struct Pair { int a, b; }; Pair pair(1, 2);", "no matching constructor"),
+        ("#include <charconv>\nauto end = std::to_chars(nullptr, nullptr, 1.5);", "unavailable"),
+    ],
+)
+def test_what_xcode_15_lacks_is_caught(planted, complaint, like_xcode_15, tmp_path):
+    (tmp_path / "planted.cpp").write_text(planted)
+    assert complaint in like_xcode_15(tmp_path / "planted.cpp").stderr
 
 
 def test_an_unguarded_method_of_macos_15_is_caught(tmp_path):
