@@ -66,6 +66,15 @@ def assert_close(got, wanted, **tolerances):
     torch.testing.assert_close(theirs(got), wanted.detach(), equal_nan=True, **tolerances)
 
 
+def without_subnormals_on_mps(numbers, device):
+    """Metal's arithmetic may take a number that is subnormal in float32 for 0."""
+    return (
+        numbers[~(numbers.double().abs() < 2**-126) | (numbers == 0)]
+        if device == "mps"
+        else numbers
+    )
+
+
 def random_bits(shape, dtype):
     if dtype is torch.bool:
         return torch.randint(2, shape).bool()

@@ -20,6 +20,9 @@ from support import (
     saved_by_us,
 )
 
+# What PyTorch's mps has on every macOS.
+TORCH_MPS_DTYPES = "bool uint8 int8 int16 int32 int64 float16 float32".split()
+
 
 @pytest.fixture
 def shared_device(device):
@@ -29,6 +32,8 @@ def shared_device(device):
 
 
 def test_dlpack_shares_views_both_ways_with_torch(shared_device):
+    if shared_device == "mps" and torch.__version__ < "2.12":
+        pytest.skip("this PyTorch's buffers are Private")
     mine = ts.arange(12.0, device=shared_device).view(3, 4)
     borrowed = torch.from_dlpack(mine[1:, ::2].T)
     borrowed += 100
@@ -124,9 +129,8 @@ def test_numpy_takes_our_dlpack(device):
 @pytest.mark.filterwarnings("ignore:ComplexHalf")
 def test_framework_torch_keeps_dtypes_views_and_ties_with_no_copy(shared_device):
     base = torch.randn(1000, 100)
-    original = {
-        name: random_bits((2, 3), getattr(torch, name)).t() for name in LEGACY_DTYPES + NEWER_DTYPES
-    }
+    names = TORCH_MPS_DTYPES if shared_device == "mps" else LEGACY_DTYPES + NEWER_DTYPES
+    original = {name: random_bits((2, 3), getattr(torch, name)).t() for name in names}
     original |= {"base": torch.nn.Parameter(base), "view": base[3:, 5], "empty": torch.ones(0, 2)}
     family = getattr(ts, shared_device)
     gc.collect()

@@ -7,7 +7,7 @@ import re
 import pytest
 import tensorsmith as ts
 import torch
-from support import assert_close, our_dtype, ours, storage_bytes, theirs
+from support import assert_close, our_dtype, ours, storage_bytes, theirs, without_subnormals_on_mps
 from views import scattered
 
 FLOATS = [torch.float32, torch.float16, torch.bfloat16]
@@ -148,8 +148,11 @@ def test_float32_functions_are_accurate_everywhere(name, device):
             special,
         ]
     )
+    x = without_subnormals_on_mps(x, device)
     wanted = getattr(torch, name)(x.double()).float()
-    assert_close(getattr(ts, name)(ours(x, device)), wanted, rtol=4e-7, atol=1e-38)
+    # Metal promises no better, and may flush a result.
+    rtol, atol = (7e-7, 2**-126) if device == "mps" else (4e-7, 1e-38)
+    assert_close(getattr(ts, name)(ours(x, device)), wanted, rtol=rtol, atol=atol)
 
 
 def test_long_sums_keep_their_accuracy_and_extremes_their_nans(device):

@@ -5,7 +5,16 @@ import itertools
 import pytest
 import tensorsmith as ts
 import torch
-from support import assert_close, assert_same, our_dtype, ours, random_bits, storage_bytes, theirs
+from support import (
+    assert_close,
+    assert_same,
+    our_dtype,
+    ours,
+    random_bits,
+    storage_bytes,
+    theirs,
+    without_subnormals_on_mps,
+)
 
 FLOATS = [torch.float32, torch.float16, torch.bfloat16]
 EXACT = {
@@ -42,8 +51,8 @@ def test_arithmetic_in_packs_is_correctly_rounded(name, dtype, device):
 @pytest.mark.parametrize("dtype", FLOATS[1:], ids=str)
 @pytest.mark.parametrize("name", ["exp", "log", "sqrt", "sigmoid", "tanh"])
 def test_functions_of_every_16_bit_number_are_within_one_step(name, dtype, device):
-    numbers = torch.arange(2**16).to(torch.int16).view(dtype)
-    for x in (numbers, numbers[torch.randperm(2**16)]):
+    numbers = without_subnormals_on_mps(torch.arange(2**16).to(torch.int16).view(dtype), device)
+    for x in (numbers, numbers[torch.randperm(len(numbers))]):
         wanted = getattr(torch, name)(x.double()).to(dtype)
         got = getattr(ts, name)(ours(x, device))
         # Arithmetic may lose what is subnormal in float32.
