@@ -32,13 +32,31 @@ __global__ void __launch_bounds__(kGroupSize)
 #define TS_FAMILY(family, KERNELS) KERNELS(TS_ALONE, TS_TEAM)
 const void* const kFunctions[] = {TS_FAMILIES(TS_FAMILY)};
 
+constexpr u32 kManyTiles = 4096;
+
+// On an H100, a large transpose of 4-byte units is 2% faster with three tiles to a multiprocessor
+// than with the eight that fit.
+void make_room_for_three_tiles(const void* function) {
+  constexpr int kTileBytes = 1024 + sizeof(u32) * TransposeTiles<u32>::kSharedCount;
+  int device = 0;
+  int shared_bytes = 1;
+  cudaGetDevice(&device);
+  cudaDeviceGetAttribute(&shared_bytes, cudaDevAttrMaxSharedMemoryPerMultiprocessor, device);
+  cudaFuncSetAttribute(function, cudaFuncAttributePreferredSharedMemoryCarveout,
+                       std::min(100, 1 + 100 * 3 * kTileBytes / shared_bytes));
+}
+
 }  // namespace
 
 void launch_kernels(cudaStream_t stream, const Operands& operands, const gpu::Work& work) {
   gpu::plan(work, kNoLimits, [&](const gpu::Dispatch& dispatch) {
+    const void* function = kFunctions[static_cast<int>(dispatch.kernel)];
+    if (dispatch.kernel == gpu::Kernel::transpose_4 && dispatch.groups > kManyTiles) {
+      make_room_for_three_tiles(function);
+    }
     const void* parameters[] = {&operands, dispatch.args.data()};
-    cudaLaunchKernel(kFunctions[static_cast<int>(dispatch.kernel)], dispatch.groups, kGroupSize,
-                     const_cast<void**>(parameters), 0, stream);
+    cudaLaunchKernel(function, dispatch.groups, kGroupSize, const_cast<void**>(parameters), 0,
+                     stream);
   });
 }
 

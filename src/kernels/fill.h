@@ -15,7 +15,7 @@ struct FillArgs {
 
 struct FillRuns {
   using Args = FillArgs;
-  enum : u32 { kItemsPerThread = 4 };
+  enum : u32 { kItemsPerThread = 1 };
 
   static TS_FUNCTION void run(Operands operands, TS_CONSTANT Args& args, Place place) {
     TS_DEVICE u8* out = operands.base[0];
