@@ -113,7 +113,7 @@ class Checkpoint(Mapping[str, Any]):
 
         entries = self._matching(patterns)
         return (
-            (name, framework_named(self._framework).tensor(tensor, entries[name], None))
+            (name, self._new_framework().tensor(tensor, entries[name], None))
             for name, tensor in stream(self._reader, entries, self._progress)
         )
 
@@ -157,6 +157,9 @@ class Checkpoint(Mapping[str, Any]):
         state = "closed" if self._entries is None else f"{len(self)} tensors"
         return f"<Checkpoint {self._name}: {state}>"
 
+    def _new_framework(self) -> Framework:
+        return framework_named(self._framework, self._catalog)
+
     def _open_entries(self) -> dict[str, _core.StoredTensor]:
         if self._entries is None:
             raise ValueError(f"{self._name} has been closed; read it inside the `with` block")
@@ -188,7 +191,7 @@ class Checkpoint(Mapping[str, Any]):
         entries = {name: self._entry(name) for name in regions}
         requests = [_core.Request(name, entries[name], region=regions[name]) for name in regions]
         tensors = self._reader.read(requests, self._progress)
-        framework = framework_named(self._framework)
+        framework = self._new_framework()
         return {
             name: framework.tensor(tensor, entry, None)
             for (name, entry), tensor in zip(entries.items(), tensors, strict=True)

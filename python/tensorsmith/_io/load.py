@@ -64,7 +64,9 @@ def load(
         reader = Reader(
             catalog, fallback if map_location is None else map_location, cast, bool(mmap)
         )
-        realizer = Realizer(catalog, framework_named(framework), allowed, reader.read_all(progress))
+        realizer = Realizer(
+            catalog, framework_named(framework, catalog), allowed, reader.read_all(progress)
+        )
         if cast is not None:
             realizer.cast_array = functools.partial(_cast_array, Reader(catalog, "cpu", cast))
         loaded = realizer.run(catalog.root())

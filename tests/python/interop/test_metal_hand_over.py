@@ -76,6 +76,7 @@ def test_every_way_to_load_gives_whole_buffers_and_copies_nothing(name, mac_torc
     for loaded in (
         ts.load(tmp_path / name, "mps", framework="torch"),
         checkpoint.load(),
+        dict(checkpoint.stream()),
         {key: checkpoint[key] for key in state},
     ):
         assert len({tensor.untyped_storage().data_ptr() for tensor in loaded.values()}) == 100
@@ -99,6 +100,22 @@ def test_ties_and_views_reach_torch_as_one_storage(mac_torch):
     loaded = load_bytes(saved_by_torch([torch.ones(2), base, base[1:].T]), "mps", framework="torch")
     assert loaded[2].data_ptr() == loaded[1][1].data_ptr()
     assert (loaded[2].storage_offset(), loaded[2].tolist()) == (4, base[1:].T.tolist())
+
+
+@pytest.mark.parametrize(
+    ("dtype", "remedy"), [(torch.float64, "dtype="), (torch.complex128, "map_location=")], ids=str
+)
+def test_a_dtype_that_torchs_mps_lacks_is_refused_by_name(dtype, remedy, mac_torch):
+    content = saved_by_torch({"model": {"w": torch.ones(2), "scale": torch.ones(2, dtype=dtype)}})
+    for load in (
+        lambda: load_bytes(content, "mps", framework="torch"),
+        lambda: ts.open(io.BytesIO(content), "mps", framework="torch")["model.scale"],
+    ):
+        with pytest.raises(TypeError, match=rf"model\.scale.*{str(dtype)[6:]}.*{remedy}"):
+            load()
+    if dtype is torch.float64:
+        cast = load_bytes(content, "mps", framework="torch", dtype=torch.float32)
+        assert cast["model"]["scale"].tolist() == [1, 1]
 
 
 class MlxArray:

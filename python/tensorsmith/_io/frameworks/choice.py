@@ -19,13 +19,13 @@ def default_location(framework: str | None) -> str | None:
     return "cpu" if framework == "numpy" else None
 
 
-def framework_named(name: str | None) -> Framework:
+def framework_named(name: str | None, catalog: _core.Catalog) -> Framework:
     if name in (None, "tensorsmith"):
         return Native(restores_arrays=name is None)
     if name == "torch":
         from .torch import Torch
 
-        return Torch()
+        return Torch(catalog)
     from ..._interop import arrays
 
     return Converted(

@@ -12,17 +12,19 @@ from ... import _core, _types
 from ..._interop.torch import bytes_to_torch, view_in_torch
 from ..._records import NestedTensor, QuantizedTensor, Record, SparseTensor
 from ..._tensor import Tensor
-from ..._types import LAYOUTS
+from ..._types import DTYPES, LAYOUTS
 from ..faults import Budget, Damaged, checked_by
 from .base import Framework, alone_in_storage, can_require_grad
 
 _JAGGED_PARTS = ("values", "offsets", "lengths", "_ragged_idx", "requires_grad")
+_NOT_ON_MPS = {DTYPES["float64"], DTYPES["complex128"]}
 
 
 class Torch(Framework):
     keeps_attributes = True
 
-    def __init__(self) -> None:
+    def __init__(self, catalog: _core.Catalog) -> None:
+        self._catalog = catalog
         # Holds each storage too, so that no other takes its identity.
         self._bases: dict[int, tuple[_core.Storage, Any]] = {}
 
@@ -31,7 +33,18 @@ class Torch(Framework):
             self._bases[held.identity()] = held, bytes_to_torch(held)
         return self._bases[held.identity()][1]
 
+    def _lacking_on_mps(self, dtype: _types.dtype, node: _core.StoredTensor) -> TypeError:
+        entries = self._catalog.entries().items()
+        names = (repr(name) for name, entry in entries if entry.identity == node.identity)
+        cast = "dtype=torch.float32" if dtype.is_floating_point else "no framework"
+        return TypeError(
+            f"{next(names, 'a tensor')} is {dtype._name}, which PyTorch cannot hold on mps; "
+            f"load with {cast}, or with map_location='cpu'"
+        )
+
     def tensor(self, ours: Tensor, node: _core.StoredTensor, subclass: Any) -> Any:
+        if ours.dtype in _NOT_ON_MPS and ours.device.type == "mps":
+            raise self._lacking_on_mps(ours.dtype, node)
         tensor = view_in_torch(self._base(ours._storage()), ours)
         if node.is_plain:
             return tensor
