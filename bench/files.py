@@ -250,7 +250,7 @@ def on_cpu(folder: Path, device: str, repeats: int, parts: set[str]) -> Iterator
 
 def small_files(folder: Path, device: str, repeats: int) -> Iterator[Result]:
     seconds = Workload(folder, TINY, device, repeats, set()).loads([US, "torch.load"])
-    yield Result("Load 20,000 tiny tensors", seconds, [(US, "torch.load", 3)])
+    yield Result("Load 20,000 tiny tensors", seconds, [(US, "torch.load", 8)])
     if device == "cpu":
         torch.save(make_state(transformer(1, 64, 100), device), path := folder / "small.pt")
         commands = {

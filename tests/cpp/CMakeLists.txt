@@ -34,6 +34,7 @@ endif()
 if(TARGET CUDA::cudart_static)
   # The back end's host code again, against a stand-in for the runtime.
   file(GLOB cuda_host_sources CONFIGURE_DEPENDS ${PROJECT_SOURCE_DIR}/src/cuda/*.cpp)
+  list(FILTER cuda_host_sources EXCLUDE REGEX /kernels.cpp$)  # The stand-in has its own.
   add_cpp_test(several_gpus several_gpus_test.cpp cuda_stand_in.cpp ${cuda_host_sources})
   target_link_libraries(several_gpus_test PRIVATE CUDA::toolkit)
 endif()
