@@ -3,7 +3,9 @@
 
 #include "kernels/list.h"
 
-// The attribute, which is kGroupSize, makes the compiler leave registers for a whole group.
+// One buffer may be bound at several indices, which Metal takes not to overlap. So no kernel may
+// read through one argument what it has written through another. The attribute, which is
+// kGroupSize, makes the compiler leave registers for a whole group.
 // clang-format off
 #define TS_ENTRY(name)                                                    \
   [[kernel, max_total_threads_per_threadgroup(256)]] void name(           \

@@ -268,7 +268,14 @@ void bind_catalog(py::module_& module) {
                                }
                                return messages;
                              })
-      .def("root", [](Self self) { return to_python(self.catalog().root, self.view()); })
+      .def(
+          "root",
+          [](Self self, std::optional<py::dict> loaded) {
+            const std::shared_ptr<GraphView> view = self.view();
+            view->loaded = std::move(loaded);
+            return to_python(self.catalog().root, view);
+          },
+          "loaded"_a = py::none())
       .def("entries", &OpenCatalog::entries, py::kw_only(), "is_former"_a = false)
       .def("plain_values", &OpenCatalog::plain_values)
       .def("read", &OpenCatalog::read, "requests"_a, "reading"_a, py::kw_only(), "is_streamed"_a)

@@ -82,11 +82,13 @@ void bind_node(py::module_& module) {
       .def_property_readonly("is_new", of_object(&Object::is_new))
       .def_property_readonly("elements",
                              [](Self self) { return self.wrap_all(self.get<Object>().elements); })
-      .def_property_readonly("contents", [](Self self) {
+      .def_property_readonly("contents", [](Self self) -> py::object {
         if (const Composite* composite = as<Composite>(self.node))
           return self.wrap(composite->parts);
-        if (const StorageView* view = as<StorageView>(self.node)) return self.wrap(view->elements);
-        return self.wrap(self.get<Object>().contents);
+        if (const StorageView* view = as<StorageView>(self.node))
+          return py::cast(TensorHandle{self.view, view->elements});
+        const StoredTensor* array = as<StoredTensor>(self.get<Object>().contents);
+        return array != nullptr ? py::cast(TensorHandle{self.view, array}) : py::none();
       });
 }
 
@@ -111,13 +113,7 @@ void bind_stored_tensor(py::module_& module) {
                                return self.tensor->stored() != nullptr &&
                                       self.tensor->stored()->is_array;
                              })
-      .def_property_readonly("is_plain",
-                             [](Self self) {
-                               const StoredTensor& tensor = *self.tensor;
-                               return !tensor.is_parameter && !tensor.requires_grad &&
-                                      is_none(tensor.subclass) && is_none(tensor.state) &&
-                                      (tensor.stored() == nullptr || !tensor.stored()->is_array);
-                             })
+      .def_property_readonly("is_plain", [](Self self) { return self.tensor->is_plain(); })
       .def_property_readonly("storage_index",
                              [](Self self) {
                                const StoredBytes* stored = self.tensor->stored();
@@ -148,8 +144,10 @@ py::object to_python(const Node& node, const std::shared_ptr<GraphView>& view) {
     if (!made) made = string_to_python(*string);
     return made;
   }
-  if (const StoredTensor* tensor = as<StoredTensor>(node))
+  if (const StoredTensor* tensor = as<StoredTensor>(node)) {
+    if (view->loaded && tensor->is_plain()) return (*view->loaded)[py::int_(number_of(tensor))];
     return py::cast(TensorHandle{view, tensor});
+  }
   return py::cast(NodeHandle{view, node});
 }
 

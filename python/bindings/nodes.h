@@ -14,6 +14,9 @@ namespace tensorsmith::python {
 struct GraphView {
   std::shared_ptr<const detail::Graph> graph;
   std::unordered_map<const detail::String*, py::object> strings = {};
+  /// By identity. These take the place of plain tensors' handles, which cost more than a small
+  /// tensor.
+  std::optional<py::dict> loaded = std::nullopt;
 };
 
 struct TensorHandle {

@@ -81,7 +81,7 @@ class Checkpoint(Mapping[str, Any]):
             )
             realizer = Realizer(catalog, Framework(), Allowed(()))
             if catalog.format != "safetensors":
-                realizer.run(catalog.root())
+                realizer.run_all()
             self._entries: dict[str, _core.StoredTensor] | None = catalog.entries()
         except BaseException:
             catalog.close()

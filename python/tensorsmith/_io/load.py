@@ -69,7 +69,7 @@ def load(
         )
         if cast is not None:
             realizer.cast_array = functools.partial(_cast_array, Reader(catalog, "cpu", cast))
-        loaded = realizer.run(catalog.root())
+        loaded = realizer.run_all()
     _warn_of_losses(realizer, framework)
     for doubt in allowed.doubts(realizer.foreign_names):
         warn(doubt)

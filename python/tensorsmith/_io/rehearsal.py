@@ -31,7 +31,7 @@ def require_loadable(archive: PlannedZip) -> None:
     try:
         source = archive.without_data("the file")
         with contextlib.closing(_core.Catalog.of_source(source, False, limits)) as catalog:
-            Realizer(catalog, _Silent(), Allowed(()), catalog.read_all(reading)).run(catalog.root())
+            Realizer(catalog, _Silent(), Allowed(()), catalog.read_all(reading)).run_all()
     except _core.CheckpointError as fault:
         why = str(fault).removesuffix("; download or copy the file again")
         raise ValueError(

@@ -109,6 +109,11 @@ struct StoredTensor {
   Node state = {};
 
   DType saved_dtype() const { return final_dtype.value_or(dtype); }
+  /// Whether it is data and nothing else.
+  bool is_plain() const {
+    return !is_parameter && !requires_grad && std::holds_alternative<None>(subclass) &&
+           std::holds_alternative<None>(state) && (stored() == nullptr || !stored()->is_array);
+  }
   /// That of the first chunk.
   StoredBytes* stored() const { return chunks.front().stored; }
   bool is_one_chunk() const { return chunks.front().origin.empty(); }

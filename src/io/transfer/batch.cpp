@@ -143,6 +143,11 @@ void Batch::plan() {
 // Sums runs that do not overlap, and reads what lies between them if it must.
 void Batch::plan_sum(Use& use) {
   const Extent& extent = use.stored->extent;
+  if (use.runs.size() == 1 && use.runs.front()->size == extent.size) {
+    use.runs.front()->sum = &use.sum;
+    use.is_summed = true;
+    return;
+  }
   std::ranges::stable_sort(use.runs, {}, &ReadRange::start);
   std::vector<ReadRange> gaps;
   std::uint64_t covered = 0;
@@ -159,15 +164,18 @@ void Batch::plan_sum(Use& use) {
   skip_to(extent.size);
   if (!gaps.empty() && (!use.must_check || (!tiles.empty() && memo_.is_verified(extent)))) return;
   use.is_summed = true;
+  use.has_gaps = !gaps.empty();
   for (ReadRange* tile : tiles) tile->sum = &use.sum;
   for (ReadRange& gap : gaps) steps_.push_back({std::move(gap)});
 }
 
-bool Batch::goes_unverified(const StoredBytes& stored) const {
-  const auto found = use_by_storage_.find(&stored);
-  if (found == use_by_storage_.end() || !verify_ || !stored.extent.crc) return false;
-  const Use& use = *found->second;
-  return !use.is_summed && !use.is_inflated && !use.must_check;
+std::set<const StoredBytes*> Batch::unverified() const {
+  std::set<const StoredBytes*> found;
+  for (const Use& use : uses_) {
+    const bool is_verified = use.is_summed || use.is_inflated || use.must_check;
+    if (verify_ && use.stored->extent.crc && !is_verified) found.insert(use.stored);
+  }
+  return found;
 }
 
 void Batch::check_sources() const {
@@ -200,7 +208,7 @@ std::vector<Batch::Damage> Batch::run(const Progress& progress) {
       damage.push_back({&stored, stored.guard->mismatch(use.guard_sum)});
     } else if (use.is_summed && use.sum != *stored.extent.crc) {
       damage.push_back({&stored, stored.extent.mismatch(use.sum)});
-    } else if (use.is_summed && use.must_check) {
+    } else if (use.has_gaps) {
       memo_.mark_verified(stored.extent);
     }
   }
@@ -211,6 +219,7 @@ std::vector<Batch::Damage> Batch::run(const Progress& progress) {
 std::size_t Batch::run_pass(std::span<const Step* const> steps, const Progress& progress,
                             std::uint64_t& done) {
   std::vector<ReadRange> ranges;
+  ranges.reserve(steps.size());
   std::vector<std::pair<const Detour*, Tensor>> landed;
   std::set<std::shared_ptr<const ReadMemo::Inflated>> inflated;
   std::uint64_t held = 0;

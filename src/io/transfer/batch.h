@@ -3,6 +3,7 @@
 
 #include <atomic>
 #include <deque>
+#include <set>
 #include <unordered_map>
 #include <vector>
 
@@ -34,8 +35,8 @@ class Batch {
 
   /// Decides how each checksum is gathered. Call it once everything is added.
   void plan();
-  /// Whether it has a checksum that the ranges, being only a part of it, cannot check.
-  bool goes_unverified(const StoredBytes& stored) const;
+  /// The storages with a checksum that the ranges, being only a part of them, cannot check.
+  std::set<const StoredBytes*> unverified() const;
   void check_sources() const;
 
   struct Damage {
@@ -64,6 +65,7 @@ class Batch {
     bool is_inflated = false;
     bool must_check = false;
     bool is_summed = false;
+    bool has_gaps = false;  ///< that are read only for the sum
     std::atomic<std::uint32_t> sum = 0;
     std::atomic<std::uint32_t> guard_sum = 0;
   };

@@ -37,13 +37,14 @@ std::pair<std::uint64_t, std::uint64_t> NewMemory::span_of(const Wanted& wanted)
 bool NewMemory::shares(const Wanted& wanted, std::uint64_t needed) const {
   const StoredTensor& tensor = *wanted.request->tensor;
   if (tensor.stored() == nullptr || !tensor.is_one_chunk()) return false;
+  if (options_.sharing == Sharing::Always) return true;
   const std::uint64_t size = tensor.stored()->extent.size;
   if (options_.sharing == Sharing::Never || !wanted.request->region.empty()) {
     return wanted.layout.is_dense() &&
            static_cast<std::uint64_t>(wanted.layout.numel() * itemsize(tensor.dtype)) == size;
   }
   // Most of a storage is worth reading whole, which verifies it and keeps its sharing.
-  return options_.sharing == Sharing::Always || needed >= size - size / 2;
+  return needed >= size - size / 2;
 }
 
 NewMemory::Holding& NewMemory::shared_holding(const Wanted& wanted) {
@@ -147,6 +148,7 @@ void NewMemory::allocate(Batch& batch) {
     needed[tensor.stored()] +=
         std::min(wanted.layout.numel(), wanted.layout.extent()) * itemsize(tensor.dtype);
   }
+  shared_.reserve(wanted_.size());
   for (Wanted& wanted : wanted_) {
     const auto found = needed.find(wanted.request->tensor->stored());
     wanted.is_shared = shares(wanted, found != needed.end() ? found->second : 0);

@@ -59,7 +59,7 @@ class NewMemory {
   static Storage derive(Holding& holding, const StoredTensor& tensor, DType dtype);
 
   const ReadOptions& options_;
-  std::vector<Wanted> wanted_;
+  std::deque<Wanted> wanted_;
   std::deque<Holding> holdings_;
   std::unordered_multimap<const StoredBytes*, Holding*> shared_;
 };

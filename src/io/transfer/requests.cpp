@@ -94,9 +94,11 @@ bool any_storage(const TensorRequest& request, const Predicate& holds) {
 }
 
 void warn_of_unverified(Requests requests, const Batch& batch, const ReadOptions& options) {
+  const std::set<const StoredBytes*> unverified = batch.unverified();
+  if (unverified.empty()) return;
   for (const TensorRequest& request : requests) {
     any_storage(request, [&](const StoredBytes& stored) {
-      if (!batch.goes_unverified(stored)) return false;
+      if (!unverified.contains(&stored)) return false;
       options.warn_unverified(
           text(subject(request), " was read unverified, as it is only a part of ",
                stored.extent.label, " in ", stored.extent.source->name(),

@@ -20,6 +20,7 @@ class Framework:
     """Leaves everything as ours."""
 
     keeps_attributes = False
+    converts_tensors = False
 
     def tensor(self, tensor: Tensor, node: StoredTensor, subclass: Any) -> Any:
         return tensor
@@ -75,6 +76,8 @@ def _has_array(tensor: Tensor) -> bool:
 
 
 class Converted(Framework):
+    converts_tensors = True
+
     def __init__(self, convert: Callable[[Tensor], Any]) -> None:
         self._convert = convert
 

@@ -22,6 +22,7 @@ _NOT_ON_MPS = {DTYPES["float64"], DTYPES["complex128"]}
 
 class Torch(Framework):
     keeps_attributes = True
+    converts_tensors = True
 
     def __init__(self, catalog: _core.Catalog) -> None:
         self._catalog = catalog

@@ -47,6 +47,7 @@ class Realizer:
         allowed: Allowed,
         tensors: dict[int, Tensor] | None = None,
     ) -> None:
+        self._catalog = catalog
         self._file = printable(catalog.name)
         self._framework = framework
         self._allowed = allowed
@@ -62,6 +63,12 @@ class Realizer:
         self.dropped_attributes: set[str] = set()
         # Reads a floating NumPy array with the load's dtype.
         self.cast_array: Callable[[StoredTensor], Any] | None = None
+
+    def run_all(self) -> Any:
+        """The whole object."""
+        return self.run(
+            self._catalog.root(None if self._framework.converts_tensors else self._tensors)
+        )
 
     def run(self, root: Any) -> Any:
         try:

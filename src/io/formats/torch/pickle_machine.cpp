@@ -105,7 +105,7 @@ class PickleMachine {
       case Opcode::BinBytes8: return push(graph_.add(String{String::Binary, counted<U64>()}));
       case Opcode::ByteArray8: return push(graph_.add(String{String::ByteArray, counted<U64>()}));
 
-      case Opcode::EmptyTuple: return collect(Collection::Tuple, 0);
+      case Opcode::EmptyTuple: return push(empty_tuple_);
       case Opcode::Tuple1: return collect(Collection::Tuple, 1);
       case Opcode::Tuple2: return collect(Collection::Tuple, 2);
       case Opcode::Tuple3: return collect(Collection::Tuple, 3);
@@ -302,6 +302,7 @@ class PickleMachine {
   Graph& graph_;
   const PickleSetting& setting_;
   Rebuilder rebuilder_;
+  Collection* empty_tuple_ = graph_.tuple({});
   Nodes stack_;
   std::vector<std::size_t> marks_;
   Memo memo_;
