@@ -5,6 +5,8 @@ namespace {
 
 using namespace detail;
 
+constexpr std::size_t kLongestUncached = 64;
+
 struct NodeHandle {
   std::shared_ptr<GraphView> view;
   Node node;
@@ -140,6 +142,8 @@ py::object to_python(const Node& node, const std::shared_ptr<GraphView>& view) {
   if (const auto* truth = std::get_if<bool>(&node)) return py::bool_(*truth);
   if (is_none(node)) return py::none();
   if (const String* string = as<String>(node)) {
+    if (!string->is_shared && string->bytes.size() <= kLongestUncached)
+      return string_to_python(*string);
     py::object& made = view->strings[string];
     if (!made) made = string_to_python(*string);
     return made;

@@ -17,6 +17,7 @@ StoredTensor* elements_of(const StorageView& view, Graph& graph) {
 
 void find_tensors(Catalog& catalog) {
   std::unordered_set<const void*> seen;
+  seen.reserve(catalog.graph->storages().size());
   Nodes pending;
   const auto reach = [&](const Node& node) {
     if (!is_atom(node) && seen.insert(identity_of(node)).second) pending.push_back(node);
@@ -42,9 +43,13 @@ void find_tensors(Catalog& catalog) {
       reach(tensor->state);
     }
   }
-  std::ranges::stable_sort(catalog.tensors, {}, [](const StoredTensor* tensor) {
+  // The walk goes backwards, and so has nearly always reversed the order of the file.
+  std::ranges::reverse(catalog.tensors);
+  const auto place = [](const StoredTensor* tensor) {
     return tensor->stored() != nullptr ? tensor->stored()->number : 0;
-  });
+  };
+  if (!std::ranges::is_sorted(catalog.tensors, {}, place))
+    std::ranges::stable_sort(catalog.tensors, {}, place);
 }
 
 }  // namespace tensorsmith::detail

@@ -4,6 +4,7 @@
 
 #include <cstdint>
 #include <deque>
+#include <memory>
 #include <optional>
 #include <string>
 #include <string_view>
@@ -36,6 +37,7 @@ struct String {
   enum Kind : std::uint8_t { Text, Binary, ByteArray, Integer };
   Kind kind;
   std::string bytes;
+  bool is_shared = false;  ///< the pickle refers to it more than once
 };
 
 struct Collection {
@@ -80,9 +82,9 @@ struct StoredBytes {
   std::string location;
   std::size_t number = 0;  ///< its place among the checkpoint's storages
   bool is_big_endian = false;
-  bool is_in_pickle = false;                   ///< and so under the pickle's checksum
-  bool is_array = false;                       ///< saved by us from a NumPy array
-  std::optional<Extent> guard = std::nullopt;  ///< checked whenever the storage is read
+  bool is_in_pickle = false;                      ///< and so under the pickle's checksum
+  bool is_array = false;                          ///< saved by us from a NumPy array
+  std::unique_ptr<const Extent> guard = nullptr;  ///< checked whenever the storage is read
 };
 
 /// A box of a tensor's elements, and where they lie.

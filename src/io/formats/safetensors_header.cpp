@@ -69,7 +69,9 @@ std::optional<Code> code_named(std::string_view dtype) {
   const Code* known = std::ranges::find(kCodes, dtype, &Code::text);
   if (known != std::end(kCodes)) return *known;
   std::uint8_t bits = 0;
-  dtype.remove_prefix(std::min(dtype.find_first_of("123456789"), dtype.size()));
+  const std::size_t letters = dtype.find_first_not_of("ABCDEFGHIJKLMNOPQRSTUVWXYZ");
+  if (letters == 0 || letters == std::string_view::npos) return std::nullopt;
+  dtype.remove_prefix(letters);
   std::from_chars(dtype.begin(), dtype.end(), bits);
   return bits > 0 ? std::optional(Code{"", DType::Bits8, bits}) : std::nullopt;
 }

@@ -113,6 +113,7 @@ U64 ZipDirectory::read_last_before(U64 limit) {
 
 void ZipDirectory::read_members(U64 shift) {
   members_.clear();
+  members_.reserve(listing_.size() / (kListingEntry + 16));
   for (std::string_view rest = listing_; !rest.empty();) {
     if (!rest.starts_with("PK\1\2")) unreadable();
     const U64 name_size = field<U16>(rest, 28);

@@ -34,7 +34,10 @@ ReadRange range_of(const StoredBytes& stored, const Layout& source, DType saved,
                   .swap_width = swap_width(stored, saved)};
   if (landing != saved) range.cast = {saved, landing};
   if (can_destroy(saved, landing)) range.peak = &peak;
-  if (!source.is_contiguous()) range.picks = {Layout(source.sizes(), source.strides(), 0), width};
+  if (!source.is_contiguous()) {
+    range.picks = std::make_shared<ReadRange::Picks>(
+        ReadRange::Picks{Layout(source.sizes(), source.strides(), 0), width});
+  }
   return range;
 }
 
@@ -112,9 +115,10 @@ void Batch::add_detours(const StoredTensor& tensor, const StoredBytes& stored, c
   const Layout distinct = without_repeats(source);
   const std::int64_t most = kDetourSize / itemsize(landing);
   if (distinct.numel() <= most) {
-    return add_step(stored,
-                    {range_of(stored, distinct, tensor.dtype, landing, peak),
-                     Detour{distinct.sizes(), landing, {tensor.conj, tensor.neg}, destination}});
+    return add_step(
+        stored, {range_of(stored, distinct, tensor.dtype, landing, peak),
+                 std::make_unique<Detour>(
+                     Detour{distinct.sizes(), landing, {tensor.conj, tensor.neg}, destination})});
   }
   std::int64_t dim = 0;
   while (distinct.sizes()[dim] == 1) ++dim;
@@ -231,12 +235,12 @@ std::size_t Batch::run_pass(std::span<const Step* const> steps, const Progress& 
       range.extent = &(*record)->extent;
       if (is_new) held += range.extent->size;
     }
-    if (const std::optional<Detour>& detour = step->detour) {
+    if (const Detour* detour = step->detour.get()) {
       const Tensor temporary =
           allocate_tensor(Layout(detour->shape), detour->dtype, detour->destination.device());
       range.memory = &temporary.storage().memory();
       held += temporary.nbytes();
-      landed.emplace_back(&*detour, temporary);
+      landed.emplace_back(detour, temporary);
     }
   }
   read_ranges(ranges, progress);

@@ -56,7 +56,7 @@ class Batch {
   };
   struct Step {
     ReadRange range;
-    std::optional<Detour> detour = std::nullopt;
+    std::unique_ptr<const Detour> detour = nullptr;
     bool needs_inflating = false;
   };
   struct Use {

@@ -60,10 +60,11 @@ ReadPlan::ReadPlan(std::span<const ReadRange> ranges) {
     total_bytes_ += range.size;
     if (range.size > 0) order_.push_back(&range);
   }
-  std::stable_sort(order_.begin(), order_.end(), [&](const ReadRange* a, const ReadRange* b) {
+  const auto is_before = [&](const ReadRange* a, const ReadRange* b) {
     if (&a->source() == &b->source()) return a->offset() < b->offset();
     return first_use[&a->source()] < first_use[&b->source()];
-  });
+  };
+  if (!std::ranges::is_sorted(order_, is_before)) std::ranges::stable_sort(order_, is_before);
 
   std::uint64_t left = total_bytes_;
   for (std::span<const ReadRange* const> rest = order_; !rest.empty();) {

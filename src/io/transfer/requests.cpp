@@ -146,6 +146,18 @@ std::string joined(const std::string& message, const std::string& more) {
   return more.empty() ? message : message + ". " + more;
 }
 
+// Each request's tensor, given those in new memory.
+std::vector<Tensor> with_views(std::vector<Tensor> made, Requests requests) {
+  if (made.size() == requests.size()) return made;
+  std::vector<Tensor> tensors;
+  tensors.reserve(requests.size());
+  auto next = made.begin();
+  for (const TensorRequest& request : requests) {
+    tensors.push_back(view_in(request) != nullptr ? Tensor(*view_in(request)) : std::move(*next++));
+  }
+  return tensors;
+}
+
 // A source that changed explains any damage, so that is looked for first.
 std::vector<Batch::Damage> run_unchanged(Batch& batch, const Progress& progress) {
   std::vector<Batch::Damage> damage;
@@ -208,13 +220,7 @@ std::vector<Tensor> read_tensors(Requests requests, ReadMemo& memo, const ReadOp
   if (options.warn_unverified) warn_of_unverified(requests, batch, options);
   run(batch, requests, options);
 
-  std::vector<Tensor> made = memory.finish();
-  std::vector<Tensor> tensors;
-  tensors.reserve(requests.size());
-  auto next = made.begin();
-  for (const TensorRequest& request : requests) {
-    tensors.push_back(view_in(request) != nullptr ? Tensor(*view_in(request)) : std::move(*next++));
-  }
+  std::vector<Tensor> tensors = with_views(memory.finish(), requests);
   if (options.warn) warn_of_losses(requests, tensors, peaks, options);
   return tensors;
 }

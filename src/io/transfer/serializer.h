@@ -40,7 +40,7 @@ struct ReadRange {
   std::atomic<std::uint32_t>* sum = nullptr;
   std::uint32_t swap_width = 1;  ///< reverses each group of this many bytes
   std::optional<Cast> cast = std::nullopt;
-  std::optional<Picks> picks = std::nullopt;
+  std::shared_ptr<const Picks> picks = nullptr;
   Peak* peak = nullptr;  ///< watches a cast
 
   Source& source() const { return *extent->source; }

@@ -24,8 +24,9 @@ std::uint64_t place(StoredBytes& stored, std::uint64_t at) {
   extent.source->check_range(at, sizeof count + extent.size, extent.label);
   extent.offset = at + sizeof count;
   // The count is checked in the same pass as the data, by its CRC.
-  stored.guard = Extent{extent.source, at, sizeof count, "the size of " + extent.label,
-                        extend_crc(0, std::as_bytes(std::span(&count, 1)))};
+  stored.guard = std::make_unique<Extent>(
+      Extent{extent.source, at, sizeof count, "the size of " + extent.label,
+             extend_crc(0, std::as_bytes(std::span(&count, 1)))});
   return extent.offset + extent.size;
 }
 

@@ -166,7 +166,7 @@ class PickleMachine {
         pop();
         return;
       case Opcode::PopMark: pop(marked()); return;
-      case Opcode::Dup: return push(top());
+      case Opcode::Dup: return push_again(top());
       case Opcode::Proto: protocol_ = in_.number<U8>(); return;
       case Opcode::Frame: in_.take(8); return;
       case Opcode::Ext1:
@@ -188,6 +188,11 @@ class PickleMachine {
   }
 
   void push(Node node) { stack_.push_back(node); }
+
+  void push_again(Node node) {
+    if (String* string = as<String>(node)) string->is_shared = true;
+    push(node);
+  }
 
   Node top() const {
     if (stack_.empty()) malformed();
@@ -260,7 +265,7 @@ class PickleMachine {
   void recall(U64 key) {
     const Node* node = memo_.find(key);
     if (node == nullptr) damaged("its pickle refers to value ", key, ", which it never stored");
-    push(*node);
+    push_again(*node);
   }
 
   Global* global_from_lines() {
