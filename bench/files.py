@@ -1,6 +1,7 @@
 """Loading and saving. Each trial is a fresh process, with its device already open."""
 
 import concurrent.futures
+import gc
 import importlib
 import multiprocessing
 import os
@@ -63,6 +64,7 @@ def wait_for(device: str) -> None:
 
 
 def prepare(device: str, payload: int) -> None:
+    gc.collect()  # Importing PyTorch leaves a full collection due, which is no contender's work.
     if device == "cpu":
         script = Path(__file__).with_name("touch_memory.py")
         subprocess.run([sys.executable, script, str(payload * 3 // 2)], check=True)
