@@ -116,6 +116,7 @@ def test_dtype_leaves_an_integer_view_of_the_same_bytes_alone():
 def test_dtype_never_holds_both_copies(device):
     family = getattr(ts, device)
     gc.collect()
+    family.empty_cache()  # or a larger block may be reused, and counted
     before = family.memory_allocated()
     family.reset_peak_memory_stats()
     loaded = load_bytes(saved_by_torch(WEIGHT), device, dtype=ts.float16)
