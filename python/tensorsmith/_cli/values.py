@@ -4,15 +4,14 @@ from __future__ import annotations
 
 import cmath
 import collections
-import re
 import reprlib
 from collections.abc import Iterable
 from typing import Any
 
 import tensorsmith as ts
 
-_MOST_LISTED = 40
-_LONGEST_RUN = 8
+_MOST_LISTED = 24
+_DEEPEST = 16
 
 
 def _leaves(value: Any) -> list[Any]:
@@ -56,14 +55,14 @@ def difference(first: Any, second: Any, atol: float) -> str | None:
 
 
 def summarised(names: Iterable[str]) -> str:
-    """Every name or a pattern that covers it: numbered runs are folded, and then whole groups."""
-    groups = collections.defaultdict(list)
-    for name in names:
-        groups[re.sub(r"(?<![^.])\d+(?![^.])", "*", name)].append(name or "(the whole file)")
-    shown = [
-        name
-        for pattern, group in groups.items()
-        for name in (group if len(group) <= _LONGEST_RUN else [pattern])
-    ]
-    rest = (re.sub(r"\..*", ".*", name) for name in shown[_MOST_LISTED:])
-    return ", ".join([*shown[:_MOST_LISTED], *dict.fromkeys(rest)])
+    """Every name, or a pattern that covers it. Deep groups are folded until the list is short."""
+    split = [(name or "(the whole file)").split(".") for name in names]
+    shown: list[str] = []
+    for depth in range(min(max(map(len, split)), _DEEPEST), 0, -1):
+        groups = collections.defaultdict(list)
+        for parts in split:
+            groups[".".join(parts[:depth]) + ".*" * (len(parts) > depth)].append(".".join(parts))
+        shown = [group[0] if len(group) == 1 else pattern for pattern, group in groups.items()]
+        if len(shown) <= _MOST_LISTED:
+            break
+    return ", ".join(shown)

@@ -2,6 +2,7 @@
 
 import argparse
 import collections
+import fnmatch
 import functools
 import io
 import itertools
@@ -134,7 +135,7 @@ def test_one_number_anywhere_is_seen_by_every_command(seeds, tmp_path, capsys):
         assert (run("verify", "a.pt"), run("verify", "nan.pt")) == (0, 1), seed
         assert (run("convert", "a.pt", "out.pt"), run("diff", "b.pt", "out.pt")) == (0, 1), seed
         assert run("convert", "a.pt", "out.safetensors") == 0, seed
-        said = capsys.readouterr().err.partition("not carried over")[2]
+        said = capsys.readouterr().err.partition("not carried over: ")[2].strip().split(", ")
         kept = safetensors.torch.load_file(tmp_path / "out.safetensors").values()
         is_listed = any((tensor.to(torch.complex128) == MARK).any() for tensor in kept)
         changed = [
@@ -142,7 +143,9 @@ def test_one_number_anywhere_is_seen_by_every_command(seeds, tmp_path, capsys):
             for name, value in ts.open(tmp_path / "a.pt").plain_values().items()
             if str(MARK) in str(value)
         ]
-        assert is_listed or (changed and changed[0] in said), seed
+        assert is_listed or (changed and any(fnmatch.fnmatch(changed[0], name) for name in said)), (
+            seed
+        )
 
 
 def names_in(obj, **options):
