@@ -86,8 +86,8 @@ class Walk {
     const bool is_container = object == nullptr || !is_none(object->contents) ||
                               class_of(level.node).starts_with("collections.") ||
                               std::ranges::all_of(level.children, is_atom, &Child::node);
-    const bool may_repeat = is_container ? count_.taken > level.before.taken
-                                         : count_.of_state > level.before.of_state;
+    const bool may_repeat =
+        is_container ? count_.taken > level.before.taken : count_.of_state > level.before.of_state;
     // What was met outside the state may yet be met in its proper place.
     if (may_repeat || !level.is_state) closed_.erase(identity_of(level.node));
     if (!may_repeat && !level.is_state) seen_aside_.insert(identity_of(level.node));
