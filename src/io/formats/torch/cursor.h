@@ -1,7 +1,8 @@
 #pragma once
 
+#include <array>
+#include <bit>
 #include <cstdint>
-#include <cstring>
 #include <string>
 #include <string_view>
 
@@ -32,10 +33,9 @@ class Cursor {
 
   template <typename Number>
   Number number() {
-    const std::string_view bytes = take(sizeof(Number));
-    Number value{};
-    std::memcpy(&value, bytes.data(), bytes.size());
-    return value;
+    std::array<char, sizeof(Number)> bytes{};
+    take(bytes.size()).copy(bytes.data(), bytes.size());
+    return std::bit_cast<Number>(bytes);
   }
 
  private:
