@@ -61,19 +61,26 @@ Mode write_mode(const Tensor& tensor) {
 }
 
 void wait_for_host(std::span<const HostAccess> accesses) {
-  std::map<Runtime*, std::vector<Access>> by_device;
+  struct Pending {
+    std::vector<Access> all;
+    std::vector<Access> touches;
+  };
+  std::map<Runtime*, Pending> by_device;
   for (const auto& [memory, mode] : accesses) {
     Runtime& runtime = memory->runtime();
     const Access access = memory->access(mode);
     if (!runtime.traits.asynchronous) continue;
+    Pending& pending = by_device[&runtime];
+    pending.all.push_back(access);
     if (memory->is_shared()) {
-      // Another library's work is visible only as a position in the current stream.
-      const Access touch{access.uses, mode == Mode::Read ? Mode::Write : mode};
-      runtime.enqueue({&touch, 1}, [](Queue&) {});
+      pending.touches.push_back({access.uses, mode == Mode::Read ? Mode::Write : mode});
     }
-    by_device[&runtime].push_back(access);
   }
-  for (const auto& [runtime, pending] : by_device) runtime->scheduler.wait_for_host(pending);
+  for (const auto& [runtime, pending] : by_device) {
+    // Another library's work is visible only as a position in the current stream.
+    if (!pending.touches.empty()) runtime->enqueue(pending.touches, [](Queue&) {});
+    runtime->scheduler.wait_for_host(pending.all);
+  }
 }
 
 void wait_for_host(Memory& memory, Mode mode) {

@@ -76,9 +76,9 @@ def _import(tensor: Any) -> Tensor:
         return import_array(tensor)
 
 
-def _is_on_our_stream(index: int) -> bool:
+def is_on_our_stream(index: int) -> bool:
     """If so, our work follows PyTorch's by itself. DLPack numbers the default stream 1."""
-    theirs: int = torch.cuda.current_stream(index).cuda_stream or 1
+    theirs: int = torch._C._cuda_getCurrentRawStream(index) or 1
     return theirs == _core.dlpack_stream(_DLPACK_CUDA, index)
 
 
@@ -155,7 +155,7 @@ def storage_from_torch(storage: Any) -> _core.Storage:
     # These two take a tenth of DLPack's time.
     if (size := storage.nbytes()) and kind == "cpu":
         return _core.wrap_host_memory(storage.data_ptr(), size, storage)
-    if size and kind == "cuda" and _can_share(kind) and _is_on_our_stream(storage.device.index):
+    if size and kind == "cuda" and _can_share(kind) and is_on_our_stream(storage.device.index):
         where = str(storage.device)
         return _core.view_memory(
             storage.data_ptr(), _BYTE, [size], where, storage, False
