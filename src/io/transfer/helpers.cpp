@@ -27,6 +27,8 @@ void stay_awake_while(const Condition& condition) {
 
 }  // namespace
 
+unsigned most_readers() { return std::clamp(usable_cores(), kFewestReaders, 16U); }
+
 class Helpers::Crew {
  public:
   explicit Crew(std::size_t most_threads) : vacancies_(most_threads) {}

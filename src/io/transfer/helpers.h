@@ -13,6 +13,8 @@ namespace tensorsmith::detail {
 
 /// More than a small machine has cores, since a read from the disk leaves one idle.
 inline constexpr unsigned kFewestReaders = 4;
+/// The threads of a large read.
+unsigned most_readers();
 
 /// What limits a job's speed. Jobs that the cores limit share one helper to a core, each helper
 /// moving to the next job as it ends its part of this one. The others get all that they ask for.

@@ -2,9 +2,11 @@
 
 #include <algorithm>
 #include <map>
+#include <numeric>
 
 #include "core/checked.h"
 #include "core/memory.h"
+#include "io/transfer/helpers.h"
 
 namespace tensorsmith::detail {
 namespace {
@@ -16,6 +18,21 @@ Device device_of(const TensorRequest& request) {
 
 Tensor all_of(const Storage& storage, DType dtype) {
   return {storage, dtype, Layout({storage.nbytes() / itemsize(dtype)})};
+}
+
+// Pinning a first read's lanes takes as long as allocating gigabytes, so the two go side by side.
+std::unique_ptr<Helpers> start_on_lanes(Device device, std::span<const std::uint64_t> sizes) {
+  constexpr std::uint64_t kLargeRead = 256 * kMiB;
+  if (device.type() != DeviceType::CUDA || std::reduce(sizes.begin(), sizes.end()) < kLargeRead) {
+    return nullptr;
+  }
+  return std::make_unique<Helpers>(1, Limit::Cores, [&backend = *Runtime::of(device).backend] {
+    try {
+      backend.reserve_lanes(most_readers());
+    } catch (const std::exception&) {  // NOLINT(bugprone-empty-catch)
+      // The read asks again, and reports it.
+    }
+  });
 }
 
 }  // namespace
@@ -147,6 +164,10 @@ void NewMemory::take_memory() {
   };
   for (const Holding& holding : holdings_) {
     if (!holding.storage) sizes_on(holding.device).all.push_back(holding.size);
+  }
+  std::vector<std::unique_ptr<Helpers>> pinning;
+  for (const auto& [device, sizes] : by_device) {
+    pinning.push_back(start_on_lanes({device.first, device.second}, sizes.all));
   }
   for (Holding& holding : holdings_) {
     if (holding.storage) continue;

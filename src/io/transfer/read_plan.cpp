@@ -6,7 +6,6 @@
 
 #include "core/checked.h"
 #include "core/dtypes.h"
-#include "core/parallel.h"
 #include "io/transfer/helpers.h"
 #include "io/transfer/staging.h"
 
@@ -21,8 +20,6 @@ constexpr std::uint64_t kBytesPerThread = kMiB;
 // Picking a byte takes up to this many times as long as reading one.
 constexpr std::uint64_t kCostOfPicks = 8;
 
-std::uint64_t most_threads() { return std::clamp(usable_cores(), kFewestReaders, 16U); }
-
 std::uint64_t shortest_piece(const ReadRange& range) {
   // In the host's memory, two threads should never fault in the same page.
   if (range.memory == nullptr || range.memory->host() != nullptr) return kHugePage;
@@ -32,7 +29,8 @@ std::uint64_t shortest_piece(const ReadRange& range) {
 // Pieces shorten towards the end, so that all threads finish together.
 std::uint64_t piece_size(const ReadRange& range, std::uint64_t left) {
   const std::uint64_t shortest = shortest_piece(range);
-  return std::clamp(left / (2 * most_threads()), shortest, kLongestPiece) / shortest * shortest;
+  return std::clamp(left / (std::uint64_t{2} * most_readers()), shortest, kLongestPiece) /
+         shortest * shortest;
 }
 
 void check(const ReadRange& range) {
@@ -99,7 +97,7 @@ ReadPlan::ReadPlan(std::span<const ReadRange> ranges) {
     for (const ReadRange* planned : rest.first(count)) left -= planned->size;
     rest = rest.subspan(count);
   }
-  threads_ = std::min({most_threads(), 1 + cost / kBytesPerThread, std::uint64_t{tasks_.size()}});
+  threads_ = std::min<std::uint64_t>({most_readers(), 1 + cost / kBytesPerThread, tasks_.size()});
 }
 
 }  // namespace tensorsmith::detail
