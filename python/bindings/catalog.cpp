@@ -301,6 +301,11 @@ void bind_catalog(py::module_& module) {
       .def("plain_values", &OpenCatalog::plain_values)
       .def("raw_storages", [](Self self) { return raw_storages(self.view()); })
       .def("global_names", [](Self self) { return global_names(*self.view()); })
+      .def_property_readonly("protocol", [](Self self) { return self.catalog().protocol; })
+      .def_property_readonly("is_standard_zip",
+                             [](Self self) { return self.catalog().is_standard_zip; })
+      .def_property_readonly("has_early_forms",
+                             [](Self self) { return self.catalog().graph->has_early_forms; })
       .def("read", &OpenCatalog::read, "requests"_a, "reading"_a, py::kw_only(), "is_streamed"_a)
       .def("read_one", &OpenCatalog::read_one)
       .def("flat_items", &OpenCatalog::flattened)

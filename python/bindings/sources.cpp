@@ -54,7 +54,9 @@ class CallbackSource final : public Source {
 class BufferSource final : public MemorySource {
  public:
   BufferSource(const py::memoryview& view, std::string name)
-      : MemorySource(bytes_of(view), std::move(name)), view_(keep_alive(view)) {}
+      : BufferSource(bytes_of(view), view, std::move(name)) {}
+  BufferSource(std::span<const std::byte> bytes, py::handle owner, std::string name)
+      : MemorySource(bytes, std::move(name)), owner_(keep_alive(owner)) {}
 
  private:
   static std::span<const std::byte> bytes_of(const py::memoryview& view) {
@@ -62,7 +64,7 @@ class BufferSource final : public MemorySource {
     return {static_cast<const std::byte*>(buffer->buf), static_cast<std::size_t>(buffer->len)};
   }
 
-  std::shared_ptr<PyObject> view_;
+  std::shared_ptr<PyObject> owner_;
 };
 
 /// Through a Python function `fetch(offset, size)`, whose buffer is used without a copy.
@@ -143,6 +145,12 @@ void bind_sources(py::module_& module) {
       .def_static("of_buffer",
                   [](const py::memoryview& view, std::string name) -> Shared {
                     return std::make_shared<BufferSource>(view, std::move(name));
+                  })
+      .def_static("of_memory",
+                  [](std::uintptr_t address, std::size_t size, py::handle owner,
+                     std::string name) -> Shared {
+                    return std::make_shared<BufferSource>(
+                        std::span(flat_pointer<std::byte>(address), size), owner, std::move(name));
                   })
       .def_static("of_callback",
                   [](py::handle read_into, std::string name, std::uint64_t size) -> Shared {

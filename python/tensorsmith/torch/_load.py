@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import functools
 import os
 import pickle
 import types
@@ -11,6 +12,7 @@ from typing import Any
 
 import torch
 from torch import serialization
+from torch.utils.serialization import config
 
 from .. import _core
 from .._io.faults import printable
@@ -33,11 +35,11 @@ def load(
     **pickle_load_args: Any,
 ) -> Any:
     """torch.load, with its arguments and results. It reads in parallel, and checks checksums."""
-    hooks = _Hooks()
     original = rebound(
         torch_load,
-        _open_zipfile_reader=hooks.open_zip,
-        _load=hooks.load_zip,
+        _open_zipfile_reader=functools.partial(_Zip, map_location, mmap),
+        _is_torchscript_zip=_Zip.is_torchscript,
+        _load=_Zip.load,
         _legacy_load=load_legacy,
     )
     return original(
@@ -45,16 +47,39 @@ def load(
     )
 
 
-class _Hooks:
-    """What one call of torch.load does with a zip."""
+class _Zip:
+    """What torch.load gets for a reader. PyTorch's own is opened only if it is needed."""
 
-    def open_zip(self, file: Any) -> Any:
+    def __init__(self, map_location: Any, mmap: bool | None, file: Any) -> None:
         self._file, self._start = unwrapped(file), file.tell()
-        return serialization._open_zipfile_reader(file)
+        self._where = destination_for(map_location)
+        self._verifies = config.save.compute_crc32
+        # A mapping is wanted for being lazy, which a copy to a GPU is not.
+        stays_mapped = (config.load.mmap if mmap is None else mmap) and not (
+            isinstance(map_location, (str, torch.device))
+            and getattr(self._where(""), "type", "") == "cuda"
+        )
+        self._is_read = not (stays_mapped or wants_no_data(map_location))
+        self._refusal: Exception | None = None
+        self._catalog = self._open() if self._is_read else None
 
-    def load_zip(
-        self, archive: Any, map_location: Any, module: Any, overall_storage: Any, **options: Any
-    ) -> Any:
+    def __enter__(self) -> _Zip:
+        return self
+
+    def __exit__(self, *exception: object) -> None:
+        if self._catalog is not None:
+            self._catalog.close()
+
+    @functools.cached_property
+    def _reader(self) -> Any:
+        self._file.seek(self._start)
+        return serialization._open_zipfile_reader(self._file).file_like
+
+    def is_torchscript(self) -> bool:
+        is_known = self._catalog is not None and self._catalog.is_standard_zip
+        return not is_known and bool(serialization._is_torchscript_zip(self._reader))
+
+    def load(self, map_location: Any, module: Any, overall_storage: Any, **options: Any) -> Any:
         def unpickle(records: Any, mapping: Any = None) -> Any:
             try:
                 return serialization._load(
@@ -65,54 +90,48 @@ class _Hooks:
                     raise
                 raise pickle.UnpicklingError(f"{refusal}\n\n{self._remedy()}") from None
 
-        where = destination_for(map_location)
-        # A mapping is wanted for being lazy, which a copy to a GPU is not.
-        stays_mapped = overall_storage is not None and not (
-            isinstance(map_location, (str, torch.device))
-            and getattr(where(""), "type", "") == "cuda"
-        )
-        catalog = None if stays_mapped or wants_no_data(map_location) else self._open()
-        if catalog is None:
+        if (catalog := self._catalog) is None:
+            if self._is_read and self._verifies:
+                self._verify()
             count("handed_over")
-            return unpickle(archive, overall_storage)
+            return unpickle(self._reader, overall_storage)
         count("loads")
-        with contextlib.closing(catalog):
-            stored = {
-                label.removeprefix("record "): handle
-                for label, handle in catalog.raw_storages()
-                if label.startswith("record data/")
-            }
-            # PyTorch swaps bytes on the host.
-            storages = Storages(catalog, [*stored.values()], unknown if _swaps(archive) else where)
-            if storages.are_placed and _is_plain(catalog, archive, module, options):
-                indices = (each.storage_index for each in stored.values())
-                filled = dict(zip(indices, storages.all(), strict=True))
-                with contextlib.suppress(_plain.Unusual):
-                    return _plain.build(catalog, filled, options["encoding"])
-            return unpickle(_Records(archive, stored, storages))
+        stored = {
+            label.removeprefix("record "): handle
+            for label, handle in catalog.raw_storages()
+            if label.startswith("record data/")
+        }
+        # PyTorch swaps bytes on the host.
+        is_swapped = not catalog.is_standard_zip and _swaps(self._reader)
+        storages = Storages(catalog, [*stored.values()], unknown if is_swapped else self._where)
+        if storages.are_placed and _plain.is_plain(catalog, module, options):
+            made = _plain.build(catalog, storages, options["encoding"])
+            if made is not _plain.UNUSUAL:
+                return made
+        return unpickle(_Records(self._reader, stored, storages))
 
     def _open(self) -> _core.Catalog | None:
-        """None if only PyTorch can read the file. Its checksums are then checked here."""
-        verify = serialization.get_crc32_options()
+        """None if only PyTorch can read the file."""
         self._file.seek(0, os.SEEK_END)
-        size = self._file.tell() - self._start
+        size = self._file.tell()
         self._file.seek(self._start)
-        refusal = None
         try:
-            catalog = open_file(self._file, verify)
-        except _core.CheckpointError as failure:
-            refusal = failure
-        else:
-            # Of several zips in a row, PyTorch's reader finds the last and ours the first.
-            if catalog.format == "zip" and catalog.end == size:
-                return catalog
-            catalog.close()
-        if verify and (record := _damaged_record(self._file)):
+            catalog = open_file(self._file, self._verifies)
+        except _core.CheckpointError as refusal:
+            self._refusal = refusal
+            return None
+        # Of several zips in a row, PyTorch's reader finds the last and ours the first.
+        if catalog.format == "zip" and self._start + catalog.end == size:
+            return catalog
+        catalog.close()
+        return None
+
+    def _verify(self) -> None:
+        if record := _damaged_record(self._file):
             raise _core.CheckpointError(
                 f"the checkpoint is damaged: record {printable(record)} does not match its "
                 "checksum; download or copy the file again"
-            ) from refusal
-        return None
+            ) from self._refusal
 
     def _remedy(self) -> str:
         self._file.seek(self._start)
@@ -141,16 +160,6 @@ def _swaps(archive: Any) -> bool:
     if archive.has_record("byteorder"):
         return bool(archive.get_record("byteorder") != b"little")
     return serialization.get_default_load_endianness() is serialization.LoadEndianness.BIG
-
-
-def _is_plain(catalog: _core.Catalog, archive: Any, module: Any, options: dict[str, Any]) -> bool:
-    return (
-        module in (pickle, torch._weights_only_unpickler)
-        and options.keys() == {"encoding"}
-        and catalog.global_names() <= _plain.PLAIN_NAMES
-        # The safe unpickler warns of, or refuses, any protocol but 2.
-        and (module is pickle or archive.get_record("data.pkl").startswith(b"\x80\x02"))
-    )
 
 
 class _Records:

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import ctypes
 import functools
 from collections.abc import Iterable, Sequence
 from typing import Any
@@ -10,6 +9,7 @@ from typing import Any
 import torch
 
 from .. import _core, _types
+from .._interop.torch import is_on_our_stream
 from .._io.faults import printable
 from .._io.sources import source_of_stream
 from .._limits import limits
@@ -37,9 +37,7 @@ def open_file(file: Any, verify: bool) -> _core.Catalog:
 
 def open_mapping(storage: Any, name: str) -> _core.Catalog:
     """Of a file that PyTorch has mapped. It holds the mapping, and no descriptor."""
-    content: Any = (ctypes.c_ubyte * storage.nbytes()).from_address(storage.data_ptr())
-    content.owner = storage
-    source = _core.Source.of_buffer(memoryview(content).cast("B"), printable(name))
+    source = _core.Source.of_memory(storage.data_ptr(), storage.nbytes(), storage, printable(name))
     return _core.Catalog.of_source(source, False, limits)
 
 
@@ -58,14 +56,18 @@ def view_of(
     return _core.view_memory(owner.data_ptr(), dtype, shape, str(owner.device), owner, is_new)
 
 
-def bytes_of(owner: Any, size: int) -> _core.Storage:
+def bytes_of(owner: Any, size: int) -> _core.Storage | bytes:
+    if not size:
+        return b""
+    if owner.device == CPU:
+        return _core.wrap_host_memory(owner.data_ptr(), size, owner)
     return view_of(owner, BYTE, (size,))._storage()
 
 
 def wait_for(devices: Iterable[Any]) -> None:
     """PyTorch orders its copies, and its reuse of memory, on the current stream."""
     for device in set(devices):
-        if device.type == "cuda":
+        if device.type == "cuda" and not is_on_our_stream(device.index):
             torch.cuda.current_stream(device).synchronize()
 
 

@@ -6,6 +6,7 @@ PyTorch's safe unpickler is written in Python, and takes longer over one than th
 from __future__ import annotations
 
 import collections
+import pickle
 from typing import Any, NoReturn
 
 import torch
@@ -16,6 +17,7 @@ from .._io.objects.allowed import Allowed
 from .._io.objects.realizer import Realizer
 from .._io.objects.torch_names import QUANTIZED, STORAGE_CLASSES
 from .._types import DTYPES
+from ._storages import Storages
 
 _DTYPES = {
     dtype: getattr(torch, name)
@@ -23,7 +25,7 @@ _DTYPES = {
     if dtype._is_numeric and hasattr(torch, name)
 }
 # weights_only=True takes all of these, and our objects for them are exactly pickle's.
-PLAIN_NAMES = frozenset(
+_PLAIN_NAMES = frozenset(
     [
         "_codecs.encode",
         "builtins.set",
@@ -40,8 +42,12 @@ PLAIN_NAMES = frozenset(
 )
 
 
-class Unusual(Exception):
-    """It holds something after all that only PyTorch builds exactly."""
+# It holds something after all that only PyTorch builds exactly.
+UNUSUAL = object()
+
+
+class _Unusual(Exception):
+    pass
 
 
 class _Builder(Realizer):
@@ -52,7 +58,7 @@ class _Builder(Realizer):
     def _tensor(self, node: Any) -> Any:
         view, storage = node.view, self._storages.get(node.storage_index)
         if view is None or storage is None or node.dtype not in _DTYPES:
-            raise Unusual
+            raise _Unusual
         if not node.storage_nbytes:  # PyTorch's loader shares no empty storage.
             storage = torch.UntypedStorage(0, device=storage.device)
         tensor = torch.empty(0, dtype=_DTYPES[node.dtype], device=storage.device)
@@ -65,19 +71,29 @@ class _Builder(Realizer):
         return tensor
 
     def _refuse(self, *arguments: Any, **options: Any) -> NoReturn:
-        raise Unusual
+        raise _Unusual
 
     _opaque = _storage = _refuse
 
 
-def build(catalog: _core.Catalog, storages: dict[int | None, Any], encoding: str) -> Any:
-    """`storages` are filled, by their index in the catalog."""
-    builder = _Builder(catalog, storages)
+def is_plain(catalog: _core.Catalog, module: Any, options: dict[str, Any]) -> bool:
+    """Whether `build` is worth trying."""
+    return (
+        module in (pickle, torch._weights_only_unpickler)
+        and options.keys() == {"encoding"}
+        and not catalog.has_early_forms
+        and catalog.global_names() <= _PLAIN_NAMES
+        # The safe unpickler warns of, or refuses, any protocol but 2.
+        and (module is pickle or catalog.protocol == 2)
+    )
+
+
+def build(catalog: _core.Catalog, storages: Storages, encoding: str) -> Any:
+    """The object, or UNUSUAL, after which the storages can still be taken."""
+    builder = _Builder(catalog, storages.by_index())
     builder.encoding = encoding
     try:
         made = builder.run_all()
-    except _core.CheckpointError:  # one of our limits, which PyTorch does not have
-        raise Unusual from None
-    if builder.foreign_names:
-        raise Unusual
-    return made
+    except (_Unusual, _core.CheckpointError):  # That is one of our limits, which PyTorch lacks.
+        return UNUSUAL
+    return UNUSUAL if builder.foreign_names else made

@@ -21,6 +21,9 @@ _FRAMEWORKS = ("pt", "torch", "pytorch")
 _INDICES = (int, slice, type(...), type(None))
 # PyTorch's own copy to a GPU starts sooner than ours.
 _WORTH_READING = 32 << 10
+_COST_OF_A_COPY = 4 << 10
+# A smaller file is copied sooner than it is mapped.
+_WORTH_MAPPING = 16 << 10
 
 
 def _device_named(device: Any) -> Any:
@@ -46,10 +49,18 @@ class _File:
             raise FileNotFoundError(f"No such file or directory: {path}") from None
         with file:
             self._path, self._status = path, os.fstat(file.fileno())
-            self._mapping: Any = self._map() if is_mapped and self._status.st_size else None
+            size = self._status.st_size if is_mapped else 0
+            self._is_copied = 0 < size < _WORTH_MAPPING
+            self._mapping: Any = None
+            content: bytes | bytearray
+            if self._is_copied:
+                content = bytearray(file.read(size))
+                self._mapping = torch.frombuffer(content, dtype=torch.uint8).untyped_storage()
+            elif size:
+                self._mapping = self._map()
             try:
                 # Datasets keep thousands of files open, since safetensors holds no descriptor.
-                if self._mapping is not None and device.type != "cuda":
+                if self._is_copied or (self._mapping is not None and device.type != "cuda"):
                     catalog = open_mapping(self._mapping, path)
                 else:
                     catalog = open_file(file, verify=False)
@@ -59,7 +70,10 @@ class _File:
                 raise _error(f"{path} is not a safetensors file; open it with torch.load")
             if catalog.warnings:  # safetensors refuses all that we doubt.
                 raise _error(f"Error while deserializing header: {catalog.warnings[0]}")
-            self._header = file.read(int.from_bytes(file.read(8), "little"))
+            if not self._is_copied:
+                content = file.read(8)
+                content += file.read(int.from_bytes(content, "little"))
+        self._start = content
         items = catalog.root().items
         self.entries: dict[str, _core.StoredTensor] = dict(
             zip(items[::2], items[1::2], strict=True)
@@ -74,6 +88,8 @@ class _File:
     @functools.cached_property
     def unmapped(self) -> _File | None:
         """For a GPU, as reading is quicker than page faults. None if the name has moved on."""
+        if self._is_copied:  # Nothing keeps another file from getting its inode.
+            return None
         with contextlib.suppress(OSError, _originals.error_type()):
             again = _File(self._path, False, CPU)
             if os.path.samestat(self._status, again._status):
@@ -83,11 +99,12 @@ class _File:
     @functools.cached_property
     def header(self) -> dict[str, Any]:
         """For what the catalog does not spell as the file does."""
-        return dict(json.loads(self._header))
+        return dict(json.loads(self._start[8 : 8 + int.from_bytes(self._start[:8], "little")]))
 
     def tensors(self, names: list[str], device: Any) -> list[Any]:
         if self._is_best_mapped(names, device):
-            count("bytes_mapped", sum(self.entries[name].storage_nbytes for name in names))
+            size = sum(self.entries[name].storage_nbytes for name in names)
+            count("bytes_read" if self._is_copied else "bytes_mapped", size)
             tensors = [self._mapped(name) for name in names]
         else:
             tensors = self._read(dict.fromkeys(names), device)
@@ -105,7 +122,8 @@ class _File:
     def _is_best_mapped(self, names: list[str], device: Any) -> bool:
         return self._mapping is not None and (
             device.type != "cuda"
-            or all(self.entries[name].storage_nbytes < _WORTH_READING for name in names)
+            or sum(self.entries[name].storage_nbytes + _COST_OF_A_COPY for name in names)
+            < _WORTH_READING
         )
 
     def _dtype(self, name: str) -> Any:

@@ -62,10 +62,10 @@ class Storages:
         """Whether each lands where it will stay."""
         return all(device is not None for device in self.devices)
 
-    def all(self) -> list[Any]:
-        """In one pass. They can still be taken."""
+    def by_index(self) -> dict[int | None, Any]:
+        """All of them in one pass, by their index in the catalog. They can still be taken."""
         self._read(list(self._unread))
-        return [self._ready[number] for number in range(len(self._stored))]
+        return {each.storage_index: self._ready[number] for number, each in enumerate(self._stored)}
 
     def take(self, number: int) -> Any:
         """It is not kept, so it is freed once PyTorch has moved it."""

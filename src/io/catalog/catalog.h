@@ -47,6 +47,10 @@ struct Catalog : Parsed {
   Collection* saved_items = nullptr;
   /// Every tensor that the root reaches, and the elements of each storage that it holds by itself.
   std::vector<const StoredTensor*> tensors;
+  /// The last that a pickle declared.
+  int protocol = 0;
+  /// Whether it is a zip of one folder that states its version and is little-endian.
+  bool is_standard_zip = false;
   /// The size of the NumPy arrays that lie within its pickles.
   std::uint64_t array_bytes = 0;
   /// Whatever was skipped, guessed or not understood.

@@ -171,6 +171,10 @@ class Graph {
   }
   const std::deque<Global>& globals() const { return std::get<std::deque<Global>>(nodes_); }
 
+  /// Whether it has what PyTorch wrote only before 1.0: parts of storages, or tensors with no
+  /// hooks.
+  bool has_early_forms = false;
+
  private:
   std::tuple<std::deque<String>, std::deque<Collection>, std::deque<Global>, std::deque<Object>,
              std::deque<Composite>, std::deque<StorageView>, std::deque<StoredTensor>,

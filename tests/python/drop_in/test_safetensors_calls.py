@@ -11,7 +11,7 @@ import tensorsmith.torch as tt
 import torch
 from drop_in_support import counting, skip_unless_torch_has
 from support import assert_same, random_bits, run_python
-from tensorsmith.torch import _originals
+from tensorsmith.torch import _originals, _safe_open
 from tensorsmith.torch._save_file import _CODES
 
 KEYS = [..., (), 1, -1, slice(1, 99), slice(0, 0), (slice(None), slice(1, None, 2)), (..., 2),
@@ -24,8 +24,9 @@ def sample(device="cpu"):
     return {name: tensor.to(device) for name, tensor in tensors.items()}
 
 
-@pytest.fixture
-def file(tmp_path):
+@pytest.fixture(params=["mapped", "copied"])
+def file(tmp_path, request, monkeypatch):
+    monkeypatch.setattr(_safe_open, "_WORTH_MAPPING", 0 if request.param == "mapped" else 2**20)
     safetensors.torch.save_file(sample(), path := tmp_path / "model.safetensors", {"k": "v"})
     return path
 
@@ -64,7 +65,11 @@ def test_all_that_an_open_file_tells(file, device, backend):
                 assert_same(got, theirs.get_tensor(name))
         part = ours.get_slice("cube")
     size = 3 * sum(tensor.nbytes for tensor in loaded.values())
-    assert risen == {"loads": 2, "bytes_mapped" if backend == "mmap" else "bytes_read": size}
+    assert risen.pop("loads") == 2
+    assert sum(risen.values()) == size
+    if device == "cpu":
+        is_mapped = backend == "mmap" and not _safe_open._WORTH_MAPPING
+        assert list(risen) == ["bytes_mapped" if is_mapped else "bytes_read"]
     for key in KEYS:
         assert part[key].device.type == device
         assert_same(part[key], theirs.get_slice("cube")[key])
@@ -114,7 +119,7 @@ def test_a_slice_that_transformers_moves_is_of_the_file_that_was_opened(file, de
     if change == "damaged":
         file.write_bytes(b"not a checkpoint")
     moved = part._on(torch.device(device))
-    assert (moved._file is part._file) == (change != "none")
+    assert (moved._file is part._file) == (change != "none" or part._file._is_copied)
     assert moved[...].device.type == device
     assert_same(moved[...], wanted)
 

@@ -4,6 +4,7 @@ import collections
 import gzip
 import io
 import pickle
+import re
 import types
 import weakref
 import zipfile
@@ -100,7 +101,6 @@ def small_legacy_files_count(monkeypatch):
     monkeypatch.setattr(_load_legacy, "_SMALLEST", 0)
 
 
-@pytest.mark.usefixtures("small_legacy_files_count")
 @pytest.mark.parametrize("is_zip", [True, False])
 @pytest.mark.parametrize("weights_only", [None, False])
 def test_a_plain_checkpoint(path, device, is_zip, weights_only):
@@ -111,9 +111,49 @@ def test_a_plain_checkpoint(path, device, is_zip, weights_only):
     assert len(tt.load(path, device, weights_only=weights_only)) == len(plain())
 
 
-def test_a_plain_checkpoint_needs_no_unpickler(monkeypatch):
-    monkeypatch.delattr(serialization, "_load")
-    assert tt.load(io.BytesIO(saved_by_torch(plain()))).keys() == plain().keys()
+@pytest.mark.parametrize("legacy", [False, True])
+def test_a_plain_checkpoint_needs_no_reader_of_pytorchs(path, legacy, monkeypatch):
+    for name in ("_load", "_legacy_load", "_open_zipfile_reader"):
+        monkeypatch.delattr(serialization, name)
+    path.write_bytes(saved_by_torch(plain(), legacy=legacy))
+    assert tt.load(path).keys() == plain().keys()
+
+
+@pytest.mark.parametrize("smallest", [0, 2**30])
+@pytest.mark.parametrize("weights_only", [True, False])
+def test_unusual_legacy_files(path, smallest, weights_only, monkeypatch):
+    monkeypatch.setattr(_load_legacy, "_SMALLEST", smallest)
+    # PyTorch cannot load the others from this format, or builds them before it reads their data.
+    for name in ("conj", "neg", "class", "marked", "meta", "subclass", "module", "enum"):
+        path.write_bytes(saved_by_torch([unusual()[name], torch.ones(2)], legacy=True))
+        assert_same_outcome(path, weights_only=weights_only)
+
+
+@pytest.mark.parametrize("early", ["view", "hooks"])
+def test_legacy_forms_from_before_1_0(path, early):
+    content = saved_by_torch(torch.arange(4.0)[:2], legacy=True)
+    if early == "view":  # the last field of the storage's id
+        content, count = re.subn(b"K\x04Nt", b"K\x04X\x01\0\0\0vK\x01K\x03\x87t", content)
+    else:
+        content, count = re.subn(rb"(?s)ccollections\nOrderedDict\nq.\)Rq.", b"N", content)
+    assert count == 1
+    path.write_bytes(content)
+    assert_same_outcome(path)
+    assert tt.load(path).tolist() == ([1, 2] if early == "view" else [0, 1])
+
+
+def test_a_zip_that_pytorchs_reader_refuses_is_refused():
+    records = records_of(saved_by_torch(torch.ones(2)))
+    unversioned = {name: content for name, content in records.items() if name != "version"}
+    for content in (
+        zipped(unversioned),
+        zipped(records | {"version": b"0"}),
+        zipped(records, ""),
+        zipped(records, "two/folders/"),
+        zipped({"other/x": b""} | {f"a/{name}": it for name, it in records.items()}, ""),
+    ):
+        assert ts.load(io.BytesIO(content)).tolist() == [1, 1]
+        assert outcome(tt.load, content)[0] is outcome(torch.load, content)[0] is RuntimeError
 
 
 @pytest.mark.parametrize("weights_only", [True, False])
@@ -130,10 +170,10 @@ def test_each_unusual_thing_is_built_or_refused_as_pytorch_does(device, weights_
 
 @pytest.mark.parametrize("protocol", [1, 3, 4, 5])
 @pytest.mark.parametrize("weights_only", [True, False])
-def test_other_protocols(protocol, weights_only):
-    assert_same_outcome(
-        saved_by_torch(plain(), pickle_protocol=protocol), weights_only=weights_only
-    )
+@pytest.mark.parametrize("legacy", [False, True])
+def test_other_protocols(path, protocol, weights_only, legacy):
+    path.write_bytes(saved_by_torch(plain(), legacy=legacy, pickle_protocol=protocol))
+    assert_same_outcome(path, weights_only=weights_only)
 
 
 @pytest.mark.parametrize(
@@ -224,7 +264,6 @@ def test_file_objects(path):
     assert (risen["loads"], "handed_over" in risen) == (4, False)
 
 
-@pytest.mark.usefixtures("small_legacy_files_count")
 def test_legacy_files_in_a_row_and_tar(path):
     path.write_bytes(b"".join(saved_by_torch(torch.full((9,), i), legacy=True) for i in range(3)))
     with open(path, "rb") as file, counting() as risen:

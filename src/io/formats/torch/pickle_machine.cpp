@@ -177,7 +177,7 @@ class PickleMachine {
         return;
       case Opcode::PopMark: pop(marked()); return;
       case Opcode::Dup: return push_again(top());
-      case Opcode::Proto: protocol_ = in_.number<U8>(); return;
+      case Opcode::Proto: catalog_.protocol = protocol_ = in_.number<U8>(); return;
       case Opcode::Frame: in_.take(8); return;
       case Opcode::Ext1:
       case Opcode::Ext2:

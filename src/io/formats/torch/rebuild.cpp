@@ -177,6 +177,7 @@ StoredTensor* Rebuilder::copy_of(const StoredTensor& tensor) {
 
 // (storage, offset, shape, strides, requires_grad, hooks, metadata)
 Node Rebuilder::typed_tensor(const Nodes& args) {
+  if (is_none(argument(args, 5))) graph_.has_early_forms = true;
   return with_flags(view_of(args[0], {}, args[1], args[2], args[3]), argument(args, 4),
                     argument(args, 6));
 }

@@ -29,12 +29,13 @@ FindRecord records_in(const ZipDirectory& directory, std::string root, Catalog& 
 
 RecordReader::RecordReader(FindRecord find, Catalog& catalog)
     : find_(std::move(find)), catalog_(catalog) {
-  check_version();
+  const std::int64_t version = checked_version();
   const std::string order = content("byteorder");
   if (!order.empty() && order != "little" && order != "big") {
     damaged("its byteorder record is neither little nor big");
   }
   is_big_endian_ = order == "big";
+  is_standard_ = version > 0 && order == "little";
 }
 
 // How large a record may be once it is inflated, if it holds no arrays.
@@ -61,10 +62,10 @@ std::string RecordReader::content(const std::string& name) const {
   return read(*extent);
 }
 
-void RecordReader::check_version() const {
+std::int64_t RecordReader::checked_version() const {
   std::string spelled = content(".data/version");
   if (spelled.empty()) spelled = content("version");
-  std::int64_t version = 1;
+  std::int64_t version = 0;
   std::istringstream in(spelled);
   if (!spelled.empty() && !(in >> version && (in >> std::ws).eof())) {
     damaged("its version record is not a number");
@@ -73,6 +74,7 @@ void RecordReader::check_version() const {
     refuse("has archive version ", version, ", and this release reads up to ", kNewestVersion,
            "; upgrade tensorsmith");
   }
+  return version;
 }
 
 StorageTable RecordReader::storages_in(const std::string& folder, const std::string& suffix) const {

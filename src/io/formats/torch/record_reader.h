@@ -20,6 +20,8 @@ class RecordReader {
   /// Checks the version and the byte order.
   RecordReader(FindRecord find, Catalog& catalog);
 
+  /// Whether it states its version, and that it is little-endian.
+  bool is_standard() const { return is_standard_; }
   bool has(const std::string& name) const { return find_(name).has_value(); }
   /// Empty if there is no such record.
   std::string content(const std::string& name) const;
@@ -34,11 +36,13 @@ class RecordReader {
   double ratio() const { return catalog_.budget.limits().max_inflation; }
   void check_inflation(const Extent& extent, double size, double allowed) const;
   std::string read(const Extent& extent) const;
-  void check_version() const;
+  /// 0 if it states none.
+  std::int64_t checked_version() const;
 
   FindRecord find_;
   Catalog& catalog_;
   bool is_big_endian_ = false;
+  bool is_standard_ = false;
 };
 
 }  // namespace tensorsmith::detail

@@ -13,8 +13,7 @@ constexpr int kDeepestRoot = 3;
 // A record of ours, which PyTorch ignores: the keys of storages that were NumPy arrays.
 constexpr const char* kArrayKeysRecord = ".tensorsmith/ndarrays";
 
-Parsed read_records(FindRecord find, std::string format, Catalog& catalog) {
-  const RecordReader records(std::move(find), catalog);
+Parsed read_records(const RecordReader& records, std::string format) {
   StorageTable table = records.storages_in("data/");
   const Node root = records.unpickle("data.pkl", [&](const Node& id) { return table.resolve(id); });
   std::istringstream keys(records.content(kArrayKeysRecord));
@@ -55,7 +54,12 @@ bool is_plain_path(const std::string& name) {
 
 Parsed read_zipped_records(const ZipDirectory& directory, const std::string& root,
                            Catalog& catalog) {
-  return read_records(records_in(directory, root, catalog), "zip", catalog);
+  const RecordReader records(records_in(directory, root, catalog), catalog);
+  catalog.is_standard_zip = records.is_standard() && std::ranges::count(root, '/') == 1 &&
+                            std::ranges::all_of(directory.members(), [&](const ZipMember& member) {
+                              return member.name.starts_with(root);
+                            });
+  return read_records(records, "zip");
 }
 
 bool is_unzipped(const Folder& folder) { return root_in(folder) != nullptr; }
@@ -68,7 +72,7 @@ Parsed read_unzipped(const Folder& folder, Catalog& catalog) {
     const std::uint64_t size = source->size();
     return Extent{&catalog.keep(std::move(source)), 0, size, "record " + shown(name)};
   };
-  return read_records(find, "unzipped", catalog);
+  return read_records(RecordReader(find, catalog), "unzipped");
 }
 
 }  // namespace tensorsmith::detail

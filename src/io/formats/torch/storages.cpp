@@ -134,6 +134,7 @@ Node StorageTable::resolve(const Node& identifier) {
   if (id.size() == 5 || is_none(id[5])) return graph_.view(stored, dtype, 0, size);
   const Nodes* part = as_sequence(id[5]);
   if (part == nullptr || part->size() != 3) unknown_identifier();
+  graph_.has_early_forms = true;
   return graph_.view(stored, dtype, size_in_bytes(whole_number((*part)[1]), dtype),
                      size_in_bytes(whole_number((*part)[2]), dtype));
 }
