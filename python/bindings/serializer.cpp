@@ -130,8 +130,8 @@ void bind_writing(py::module_& module) {
       .def("discard", &FileSink::discard, kWithoutGil);
   module.def(
       "open_for_saving",
-      [](const std::filesystem::path& path, bool durable) {
-        return open_for_saving(path, durable, let_signals_through);
+      [](const std::filesystem::path& path, bool durable, bool is_brief) {
+        return open_for_saving(path, durable, let_signals_through, is_brief);
       },
       kWithoutGil);
   module.def(

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import io
+import math
 import os
 from collections.abc import Hashable, Iterator
 from typing import Any
@@ -24,6 +25,7 @@ _OTHER_FORMATS = frozenset(
 )
 # A file object of such a name does the compressing itself.
 _COMPRESSED = frozenset({".gz", ".tgz", ".bz2", ".xz", ".zst", ".lz4"})
+_BRIEF = 16 << 10
 
 
 def name_of(f: FileLike) -> str:
@@ -75,7 +77,8 @@ def is_torchscript(path: str) -> bool:
 
 
 @contextlib.contextmanager
-def sink_for(f: Any, durable: bool) -> Iterator[_core.Sink]:
+def sink_for(f: Any, durable: bool, size: float = math.inf) -> Iterator[_core.Sink]:
+    """`size` is about how many bytes will be written at once, if they are at hand."""
     if isinstance(f, Url):
         from .remote.folders import store_for
         from .remote.uploads import uploading
@@ -85,7 +88,7 @@ def sink_for(f: Any, durable: bool) -> Iterator[_core.Sink]:
         return
     path = as_path(f)
     if path is not None:
-        file = _core.open_for_saving(path, durable)
+        file = _core.open_for_saving(path, durable, not durable and size <= _BRIEF)
         try:
             yield file
             file.commit()

@@ -18,6 +18,12 @@ def count(name: str, amount: int = 1) -> None:
         _counts[name] += amount
 
 
+def count_save(size: int) -> None:
+    with _lock:
+        _counts["saves"] += 1
+        _counts["bytes_written"] += size
+
+
 def counters() -> dict[str, int]:
     """What this module has done since the process began.
 

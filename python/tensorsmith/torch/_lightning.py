@@ -14,7 +14,8 @@ from typing import TYPE_CHECKING, Any
 from .._io import background
 from .._warnings import warn
 from ._load import load
-from ._save import as_file, planned, save, write
+from ._plans import Archive, planned
+from ._save import as_file, save, write
 
 # Lightning is published under two names, whose classes are not each other's.
 if TYPE_CHECKING or "lightning" in sys.modules or "lightning_fabric" not in sys.modules:
@@ -70,7 +71,9 @@ class AsyncCheckpointIO(TorchCheckpointIO):  # type: ignore[misc]
         os.makedirs(os.path.dirname(local), exist_ok=True)
 
         def prepare() -> Callable[[], None]:
-            if (archive := planned(checkpoint)) is None:  # Only PyTorch can get at its data.
+            if (
+                archive := planned(Archive, checkpoint)
+            ) is None:  # Only PyTorch can get at its data.
                 save(checkpoint, content := io.BytesIO())
                 return functools.partial(_write_whole, content, local)
             archive.take_snapshot(on_device=False)

@@ -14,7 +14,7 @@ from .. import _core
 from .._interop.torch import _as_one_array
 from .._io.destinations import sink_for
 from . import _originals
-from ._counters import count
+from ._counters import count, count_save
 from ._memory import bytes_of, is_reachable, wait_for
 from ._paths import save_to
 
@@ -46,6 +46,7 @@ _CODES = {
     if hasattr(torch, name)
 }
 _RANKS = {dtype: rank for rank, dtype in enumerate(_CODES)}
+_to_json = json.JSONEncoder(ensure_ascii=False, separators=(",", ":")).encode
 
 
 def save_file(
@@ -58,22 +59,30 @@ def save_file(
         count("handed_over")  # Its callers know its refusals by their wording.
         _originals.safetensors().save_file(tensors, filename, metadata)
         return
-    names = sorted(tensors, key=lambda name: (_RANKS[tensors[name].dtype], name))
-    dense = {name: _with_values(tensors[name]) for name in names}
-    parts = [bytes_of(tensor, tensor.nbytes) for tensor in dense.values() if tensor.nbytes]
-    wait_for(tensor.device for tensor in dense.values())
-    header = _header(dense, metadata)
+    if "__metadata__" in tensors:
+        raise ValueError("safetensors reserves the name __metadata__; rename that tensor")
+    fields = [] if metadata is None else [f'"__metadata__":{_to_json(metadata)}']
+    parts, devices, size = [], [], 0
+    for _, name in sorted([(_RANKS[tensor.dtype], name) for name, tensor in tensors.items()]):
+        tensor = _with_values(tensors[name])
+        fields.append(_field(name, tensor, size))
+        parts.append(bytes_of(tensor, tensor.nbytes))
+        devices.append(tensor.device)
+        size += tensor.nbytes
+    wait_for(devices)
+    text = f"{{{','.join(fields)}}}".encode()
+    text += b" " * (-len(text) % 8)
+    header = len(text).to_bytes(8, "little") + text
 
     def write(place: Any) -> None:
-        with sink_for(place, durable=False) as sink:
+        with sink_for(place, False, len(header) + size) as sink:
             _core.write_parts(sink, [header, *parts], None, checksums=False)
 
     try:
         save_to(os.fspath(filename), write)
     except OSError as failure:
         raise _originals.safetensors_error(f"Error while serializing: {failure}") from failure
-    count("saves")
-    count("bytes_written", sum(tensor.nbytes for tensor in dense.values()))
+    count_save(size)
 
 
 def _faults(tensors: Any, metadata: Any) -> Iterator[Exception]:
@@ -107,17 +116,11 @@ def _with_values(tensor: Any) -> Any:
     return tensor if is_reachable(tensor.device) else tensor.cpu()
 
 
-def _header(tensors: dict[str, Any], metadata: dict[str, str] | None) -> bytes:
-    if "__metadata__" in tensors:
-        raise ValueError("safetensors reserves the name __metadata__; rename that tensor")
-    fields: dict[str, Any] = {} if metadata is None else {"__metadata__": metadata}
-    end = 0
-    for name, tensor in tensors.items():
-        code, shape = _CODES[tensor.dtype], list(tensor.shape)
-        if code == "F4":  # Two values lie in each of PyTorch's elements.
-            shape[-1] *= 2
-        start, end = end, end + tensor.nbytes
-        fields[name] = {"dtype": code, "shape": shape, "data_offsets": [start, end]}
-    text = json.dumps(fields, ensure_ascii=False, separators=(",", ":")).encode()
-    text += b" " * (-len(text) % 8)
-    return len(text).to_bytes(8, "little") + text
+def _field(name: str, tensor: Any, start: int) -> str:
+    code, shape = _CODES[tensor.dtype], list(tensor.shape)
+    if code == "F4":  # Two values lie in each of PyTorch's elements.
+        shape[-1] *= 2
+    return (
+        f'{_to_json(name)}:{{"dtype":"{code}","shape":[{",".join(map(str, shape))}],'
+        f'"data_offsets":[{start},{start + tensor.nbytes}]}}'
+    )

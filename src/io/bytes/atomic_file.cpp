@@ -1,10 +1,10 @@
 #include "io/bytes/atomic_file.h"
 
 #include <fcntl.h>
+#include <sys/random.h>
 
 #include <algorithm>
 #include <cstdio>
-#include <random>
 
 #include "core/checked.h"
 #include "core/text.h"
@@ -25,7 +25,9 @@ Descriptor open_file(const fs::path& path, int flags, mode_t mode = 0) {
   return Descriptor(uninterrupted([&] { return open(path.c_str(), flags | O_CLOEXEC, mode); }));
 }
 
-std::string link_to(const Descriptor& file) { return text("/proc/self/fd/", file.get()); }
+std::string link_to(const Descriptor& file) {
+  return "/proc/self/fd/" + std::to_string(file.get());
+}
 
 fs::path temporary_name(const fs::path& target) {
   return target.parent_path() / (unique_mark() + ".tmp");
@@ -63,8 +65,10 @@ UnsuitableFileSystem::UnsuitableFileSystem(const char* lack, const fs::path& pat
 std::string UnsuitableFileSystem::explanation() const { return explain(lack_); }
 
 std::string unique_mark() {
-  std::random_device random;
-  return text(kTemporaryMark, std::hex, random(), random());
+  // Making a std::random_device takes longer in a virtual machine than writing a small file.
+  std::uint64_t random = 0;
+  if (getentropy(&random, sizeof random) != 0) throw_errno(kCannotSave, kTemporaryMark);
+  return text(kTemporaryMark, std::hex, random);
 }
 
 int flush_to_disk(const Descriptor& file) {
@@ -81,10 +85,11 @@ void flush_folder_of(const fs::path& file) {
 }
 
 AtomicFile::AtomicFile(const fs::path& target, bool durable,
-                       const std::optional<Permissions>& permissions, const fs::path& shown)
+                       const std::optional<Permissions>& permissions, const fs::path& shown,
+                       bool is_brief)
     : shown_(shown.empty() ? target : shown), target_(fs::absolute(target)), durable_(durable) {
   // Whoever opened the file before it had its permissions could go on reading it.
-  create(permissions ? kPrivateMode : kNewFileMode);
+  create(permissions ? kPrivateMode : kNewFileMode, is_brief);
   try {
     if (permissions) permissions->give_to(file_, shown_);
   } catch (...) {
@@ -93,10 +98,10 @@ AtomicFile::AtomicFile(const fs::path& target, bool durable,
   }
 }
 
-void AtomicFile::create(mode_t mode) {
+void AtomicFile::create(mode_t mode, [[maybe_unused]] bool is_brief) {
 #ifdef O_TMPFILE
   // A file with no name vanishes even if the process is killed.
-  file_ = open_file(folder_of(target_), O_TMPFILE | O_RDWR, mode);
+  if (!is_brief) file_ = open_file(folder_of(target_), O_TMPFILE | O_RDWR, mode);
   if (file_.is_open() && access(link_to(file_).c_str(), F_OK) == 0) return;
 #endif
   const fs::path name = temporary_name(target_);

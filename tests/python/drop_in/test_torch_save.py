@@ -1,5 +1,6 @@
 """tensorsmith.torch.save against torch.save."""
 
+import copyreg
 import errno
 import io
 import os
@@ -14,7 +15,7 @@ import tensorsmith as ts
 import tensorsmith.torch as tt
 import torch
 from drop_in_support import counting, described, skip_unless_torch_has
-from samples import STANDARD_VALUES, Tagged, special_tensors, zoo
+from samples import LEGACY_DTYPES, STANDARD_VALUES, Tagged, special_tensors, zoo
 from support import records_of, saved_by_torch
 from tensorsmith import _core
 from torch import serialization
@@ -31,6 +32,8 @@ def everything(device="cpu"):
         torch.nn.Linear(2, 3, device=device),
         [base, base[2::3], base.storage(), torch.empty(0, device=device), base.as_subclass(Tagged)],
         [torch.ones(3, device=device).to(torch.float8_e5m2), torch.UntypedStorage([1, 2])],
+        [base.cfloat().conj(), base.cfloat().conj().imag, base.clone().requires_grad_(), base[0]],
+        [base.expand(2, 12), *(base.to(getattr(torch, name)) for name in LEGACY_DTYPES)],
         [tensor for tensor, _ in special_tensors().values()],
         [torch.empty(2, device="meta"), np.arange(3), STANDARD_VALUES, zoo()],
     ]
@@ -51,6 +54,57 @@ def test_the_records_are_pytorchs_to_the_byte(path, device, options):
     assert zipfile.ZipFile(path).testzip() is None
     data = sum(len(content) for name, content in wanted.items() if name.startswith("data/"))
     assert risen == {"saves": 2, "bytes_written": 2 * data}
+
+
+@pytest.mark.parametrize("protocol", [1, 2, 5])
+def test_a_legacy_file_is_pytorchs_to_the_byte(path, device, protocol):
+    skip_unless_torch_has(device)
+    base = torch.arange(12.0, device=device)
+    # Its keys are the addresses of the storages, so none of them may be made for one save.
+    obj = [
+        torch.nn.Linear(2, 3, device=device).state_dict(keep_vars=True),
+        [
+            base,
+            base[2::3],
+            base.storage(),
+            base.long(),
+            base.as_subclass(Tagged),
+            base.cfloat().conj(),
+        ],
+        [base.to(torch.float8_e5m2), torch.empty(0, device=device), np.arange(3), STANDARD_VALUES],
+    ]
+    with counting() as risen:
+        tt.save(obj, path, pickle_protocol=protocol, _use_new_zipfile_serialization=False)
+    assert path.read_bytes() == saved_by_torch(obj, legacy=True, pickle_protocol=protocol)
+    assert risen == {"saves": 1, "bytes_written": 36 + 12 * (4 + 8 + 8 + 1)}
+
+
+def test_pytorch_writes_a_legacy_module_with_its_source(path):
+    model = torch.nn.Linear(2, 3)
+    with counting() as risen:
+        tt.save([torch.ones(2), model], path, _use_new_zipfile_serialization=False)
+    assert risen == {"handed_over": 1}
+    assert b"class Linear(Module)" in path.read_bytes()
+
+
+@pytest.mark.parametrize("how", ["copyreg", "method"])
+def test_a_programs_own_way_of_pickling_tensors_is_used(path, how, monkeypatch):
+    def as_list(tensor, protocol=None):
+        return list, (tensor.tolist(),)
+
+    if how == "copyreg":
+        monkeypatch.setitem(copyreg.dispatch_table, torch.Tensor, as_list)
+    else:
+        monkeypatch.setattr(torch.Tensor, "__reduce_ex__", as_list)
+    tt.save(torch.ones(2), path)
+    assert torch.load(path, weights_only=False) == [1, 1]
+
+
+def test_a_hook_that_is_not_saved_is_warned_of(path):
+    tensor = torch.ones(2, requires_grad=True)
+    tensor.register_hook(lambda gradient: gradient)
+    with pytest.warns(UserWarning, match="will not be serialized"):
+        tt.save(tensor, path)
 
 
 def test_pytorch_maps_what_we_wrote(path, configure):
@@ -145,7 +199,7 @@ def test_a_path_that_cannot_be_written_raises_pytorchs_type(tmp_path, options):
 
 @pytest.mark.parametrize("code", [errno.EBUSY, errno.EACCES])
 def test_a_file_that_cannot_be_replaced_is_written_in_place(path, options, code, monkeypatch):
-    def refuse(name, durable):
+    def refuse(name, *how):
         raise OSError(code, os.strerror(code), name)
 
     path.write_bytes(b"older")

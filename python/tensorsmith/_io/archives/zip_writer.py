@@ -121,7 +121,7 @@ class PlannedZip:
             descriptor = following
             position += len(header) + size + len(descriptor)
         self._seams.append((descriptor, _CRC_IN_DESCRIPTOR) if descriptor else b"")
-        self._size_of_records = position - len(descriptor)
+        self.size_of_records = position - len(descriptor)
         self._directory += _end_records(len(records), position, len(self._directory))
 
     def _parts(self, first: int, contents: Sequence[Content]) -> list[Any]:
@@ -153,7 +153,7 @@ class PlannedZip:
             nonlocal size
             size = total
             if report:
-                report(done + written, self._size_of_records)
+                report(done + written, self.size_of_records)
 
         for first, contents in in_rounds(self.contents):
             if first < len(crcs):

@@ -1,0 +1,120 @@
+"""The pickles of torch.save, to the byte, with the storages that they refer to."""
+
+from __future__ import annotations
+
+import collections
+import copyreg
+import functools
+import io
+import pickle
+from typing import Any
+
+import torch
+from torch import serialization
+
+from .._interop.torch import dtype_if_plain
+from .._io.objects.torch_names import STORAGE_CLASSES
+from ._memory import is_reachable
+
+_TYPED = frozenset(getattr(torch, dtype._name) for dtype in STORAGE_CLASSES)
+# Most of what the pickler asks about.
+_NEVER_STORAGES = frozenset(
+    {int, str, tuple, bool, float, dict, list, collections.OrderedDict, torch.Tensor}
+)
+
+
+class NeedsPyTorch(Exception):
+    """The object holds something that only PyTorch can write, or should refuse."""
+
+
+class _Typed:
+    """Stands for a TypedStorage, which is slow to make."""
+
+    __slots__ = ("_untyped_storage", "dtype")
+
+    def __init__(self, storage: Any, dtype: Any) -> None:
+        self._untyped_storage = storage
+        self.dtype = dtype
+
+
+def _is_usual(tensor: Any) -> bool:
+    return (
+        tensor.dtype in _TYPED
+        and dtype_if_plain(tensor) is not None
+        and not tensor._backward_hooks
+        and not any(getattr(tensor, "names", ()))
+    )
+
+
+def _is_reduced_as_shipped() -> bool:
+    """A program may have changed how tensors are pickled."""
+    home = getattr(torch.Tensor.__reduce_ex__, "__globals__", None)
+    return home is vars(torch._tensor) and torch.Tensor not in copyreg.dispatch_table
+
+
+@functools.cache
+def _storage_class(dtype: Any) -> Any:
+    empty = torch.TypedStorage(dtype=dtype, device="cpu", _internal=True)
+    return getattr(torch, empty._pickle_storage_type())
+
+
+class ZipPickler(pickle.Pickler):
+    """`storages` holds each storage and its dtype by key, in the order of their first use."""
+
+    def __init__(self, file: io.BytesIO, protocol: int) -> None:
+        super().__init__(file, protocol)
+        self.storages: dict[str, tuple[Any, Any]] = {}
+        self._keys: dict[int, str] = {}
+        self._dtypes: dict[int, Any] = {}
+        self._shortened = torch.Tensor if _is_reduced_as_shipped() else None
+
+    def reducer_override(self, obj: Any) -> Any:
+        """As Tensor.__reduce_ex__, which tries every rare kind of tensor before the usual."""
+        if type(obj) is not self._shortened or not _is_usual(obj):
+            return NotImplemented
+        return torch._utils._rebuild_tensor_v2, (
+            _Typed(obj.untyped_storage(), obj.dtype),
+            obj.storage_offset(),
+            tuple(obj.shape),
+            obj.stride(),
+            obj.requires_grad,
+            collections.OrderedDict(),
+        )
+
+    def persistent_id(self, obj: Any) -> Any:
+        if type(obj) in _NEVER_STORAGES:
+            return None
+        if type(obj) is _Typed or isinstance(obj, torch.TypedStorage):
+            return self._identify(obj._untyped_storage, obj.dtype, _storage_class(obj.dtype))
+        if isinstance(obj, torch.UntypedStorage):
+            return self._identify(obj, torch.uint8, torch.UntypedStorage)
+        self._admit(obj)
+        return None
+
+    def _admit(self, obj: Any) -> None:
+        pass
+
+    def _key(self, storage: Any) -> str:
+        return self._keys.setdefault(storage._cdata, str(len(self._keys)))
+
+    def _identify(self, storage: Any, dtype: Any, kind: Any) -> tuple[Any, ...]:
+        size = storage.nbytes()
+        address = storage.data_ptr() if is_reachable(storage.device) else 0
+        # Without an address, only PyTorch can get the data. Two dtypes are for it to refuse.
+        if self._dtypes.setdefault(address, dtype) is not dtype if address else size:
+            raise NeedsPyTorch
+        key = self._key(storage)
+        self.storages.setdefault(key, (storage, dtype))
+        return "storage", kind, key, serialization.location_tag(storage), size // dtype.itemsize
+
+
+class LegacyPickler(ZipPickler):
+    def _admit(self, obj: Any) -> None:
+        if isinstance(obj, type) and issubclass(obj, torch.nn.Module):
+            raise NeedsPyTorch  # It saves the class's source.
+
+    def _key(self, storage: Any) -> str:
+        return str(storage._cdata)
+
+    def _identify(self, storage: Any, dtype: Any, kind: Any) -> tuple[Any, ...]:
+        return *super()._identify(storage, dtype, kind), None
