@@ -5,8 +5,8 @@
 
 #include "deferred.h"
 #include "io/bytes/atomic_file.h"
-#include "io/bytes/crc32.h"
 #include "io/formats/safetensors_save.h"
+#include "io/formats/zip_writer.h"
 #include "io/transfer/snapshot.h"
 
 namespace tensorsmith::python {
@@ -57,13 +57,9 @@ class LiteralsSource final : public Source {
   std::vector<std::uint64_t> ends_;
 };
 
-// bytes, (bytes, where the previous part's CRC goes), a storage or a tensor.
+// bytes, a storage or a tensor.
 WritePart part_from(py::handle part) {
   if (py::isinstance<py::bytes>(part)) return {part.cast<std::string>()};
-  if (py::isinstance<py::tuple>(part)) {
-    auto [literal, crc_at] = part.cast<std::pair<std::string, std::size_t>>();
-    return {std::move(literal), crc_at};
-  }
   if (py::isinstance(part, registered().tensor)) {
     return part_for(part.cast<const Variable&>().value().contiguous());
   }
@@ -136,26 +132,13 @@ void bind_writing(py::module_& module) {
       kWithoutGil);
   module.def(
       "write_parts",
-      [](Sink& sink, const py::list& given, py::handle progress, bool checksums) {
+      [](Sink& sink, const py::list& given) {
         const std::vector<WritePart> parts = parts_from(given);
         const WithoutGil released;
-        return write_parts(sink, parts, checksums, reporting_to(progress));
+        write_parts(sink, parts, false, reporting_to(py::none()));
       },
-      "sink"_a, "parts"_a, "report"_a, py::kw_only(), "checksums"_a = true);
-  module.def("without_data", [](const py::list& given, std::string name) {
-    std::vector<WritePart> parts = parts_from(given);
-    std::vector<std::uint64_t> ends;
-    ends.reserve(parts.size());
-    for (const WritePart& part : parts)
-      ends.push_back(part.size() + (ends.empty() ? 0 : ends.back()));
-    if (ends.empty()) throw py::value_error("there are no parts");
-    return std::shared_ptr<Source>(
-        std::make_shared<LiteralsSource>(std::move(parts), std::move(ends), std::move(name)));
-  });
+      "sink"_a, "parts"_a);
   module.def("save_with_few_threads", &save_with_few_threads);
-  module.def("join_crcs", [](std::uint32_t first, std::uint32_t second, std::uint64_t second_size) {
-    return shift_crc(first, second_size) ^ second;
-  });
   module.def(
       "snapshot",
       [](const std::vector<Variable>& tensors, bool on_device) {
@@ -163,6 +146,39 @@ void bind_writing(py::module_& module) {
         return std::vector<Variable>(copies.begin(), copies.end());
       },
       kWithoutGil);
+}
+
+ZipWriter zip_writer_for(const py::list& names, const py::list& contents) {
+  std::vector<ZipWriter::Record> records;
+  for (std::size_t i = 0; i < names.size(); ++i) {
+    const py::object content = contents[i];
+    records.push_back({names[i].cast<std::string>(), py::isinstance<py::bytes>(content)
+                                                         ? py::len(content)
+                                                         : part_from(content).size()});
+  }
+  return ZipWriter(records);
+}
+
+void bind_zip(py::module_& module) {
+  py::class_<ZipWriter>(module, "ZipWriter")
+      .def(py::init(&zip_writer_for))
+      .def("write",
+           [](ZipWriter& writer, Sink& sink, std::size_t first, const py::list& contents,
+              py::handle progress) {
+             std::vector<WritePart> parts = parts_from(contents);
+             const WithoutGil released;
+             writer.write(sink, first, std::move(parts), reporting_to(progress));
+           })
+      .def("finish", &ZipWriter::finish, kWithoutGil)
+      .def("without_data", [](const ZipWriter& writer, const py::list& contents, std::string name) {
+        std::vector<WritePart> parts = writer.around(parts_from(contents));
+        std::vector<std::uint64_t> ends;
+        ends.reserve(parts.size());
+        for (const WritePart& part : parts)
+          ends.push_back(part.size() + (ends.empty() ? 0 : ends.back()));
+        return std::shared_ptr<Source>(
+            std::make_shared<LiteralsSource>(std::move(parts), std::move(ends), std::move(name)));
+      });
 }
 
 void bind_safetensors(py::module_& module) {
@@ -207,6 +223,7 @@ Progress reporting_to(py::handle callback) {
 
 void bind_serializer(py::module_& module) {
   bind_writing(module);
+  bind_zip(module);
   bind_safetensors(module);
   bind_deferred(module);
 }

@@ -112,7 +112,7 @@ def alone_in_its_storage(tensor: Any) -> Any:
 def _append(sink: _core.Sink, file: str, index: Any, content: PlannedZip | bytes) -> Any:
     start = sink.size
     if isinstance(content, bytes):
-        _core.write_parts(sink, [content], None)
+        _core.write_parts(sink, [content])
     else:
         content.write(sink, None)
     return WriteResult(index, sink.size - start, _StorageInfo(file, start, sink.size - start))

@@ -131,7 +131,7 @@ class Writer(dcp.StorageWriter, BlockingAsyncStager):  # type: ignore[misc]
 
     def _write_metadata(self, metadata: Any) -> None:
         with sink_for(self._folder.file(self._metadata_name()), self._durable) as sink:
-            _core.write_parts(sink, [pickle.dumps(metadata, 4)], None)
+            _core.write_parts(sink, [pickle.dumps(metadata, 4)])
 
     def _metadata_name(self) -> str:
         return _METADATA if self._is_collective else f"__{self._rank}{_METADATA}"

@@ -38,6 +38,7 @@ class Archive(PlannedZip):
             records[f"data/{key}"] = bytes_of(storage, size)
             self.data_size += size
         records["version"] = b"3\n"
+        self.size = pickled.tell() + self.data_size
         wait_for(storage.device for storage, _ in pickler.storages.values())
         super().__init__(records)
 
@@ -75,11 +76,11 @@ class LegacyStream:
             size = storage.nbytes()
             self._parts += (size // dtype.itemsize).to_bytes(8, "little"), bytes_of(storage, size)
             self.data_size += size
-        self.size_of_records = pickled.tell() + self.data_size
+        self.size = pickled.tell() + self.data_size
         wait_for(storage.device for storage, _ in pickler.storages.values())
 
     def write(self, sink: _core.Sink, report: None) -> None:
-        _core.write_parts(sink, self._parts, report, checksums=False)
+        _core.write_parts(sink, self._parts)
 
 
 _Plan = TypeVar("_Plan", Archive, LegacyStream)

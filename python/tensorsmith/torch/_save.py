@@ -36,7 +36,7 @@ def save(
     if pickle_module is pickle and is_writable:
         if _use_new_zipfile_serialization:
             plan = planned(Archive, obj, pickle_protocol)
-        elif is_path:
+        elif is_path:  # PyTorch writes to a file object with one copy fewer than we do.
             plan = planned(LegacyStream, obj, pickle_protocol)
     if plan is None:
         count("handed_over")
@@ -71,7 +71,7 @@ class WriteError(OSError, RuntimeError):
 
 
 def write(plan: Archive | LegacyStream, f: Any, durable: bool = False) -> None:
-    with sink_for(f, durable, plan.size_of_records) as sink:
+    with sink_for(f, durable, plan.size) as sink:
         plan.write(sink, None)
     count_save(plan.data_size)
 
@@ -86,7 +86,7 @@ class _SinkFile(io.RawIOBase):
         held = np.frombuffer(content, np.uint8)
         if held.size:
             part = _core.wrap_host_memory(held.ctypes.data, held.size, held)
-            _core.write_parts(self._sink, [part], None, checksums=False)
+            _core.write_parts(self._sink, [part])
         return held.size
 
     def seek(self, distance: int, whence: int = os.SEEK_SET) -> int:

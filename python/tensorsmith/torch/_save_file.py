@@ -76,7 +76,7 @@ def save_file(
 
     def write(place: Any) -> None:
         with sink_for(place, False, len(header) + size) as sink:
-            _core.write_parts(sink, [header, *parts], None, checksums=False)
+            _core.write_parts(sink, [header, *parts])
 
     try:
         save_to(os.fspath(filename), write)
