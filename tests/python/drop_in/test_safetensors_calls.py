@@ -11,7 +11,7 @@ import tensorsmith.torch as tt
 import torch
 from drop_in_support import counting, skip_unless_torch_has
 from support import assert_same, random_bits, run_python
-from tensorsmith.torch import _originals, _safe_open
+from tensorsmith.torch import _originals, _safetensors_file
 from tensorsmith.torch._save_file import _CODES
 
 KEYS = [..., (), 1, -1, slice(1, 99), slice(0, 0), (slice(None), slice(1, None, 2)), (..., 2),
@@ -26,7 +26,9 @@ def sample(device="cpu"):
 
 @pytest.fixture(params=["mapped", "copied"])
 def file(tmp_path, request, monkeypatch):
-    monkeypatch.setattr(_safe_open, "_WORTH_MAPPING", 0 if request.param == "mapped" else 2**20)
+    monkeypatch.setattr(
+        _safetensors_file, "_WORTH_MAPPING", 0 if request.param == "mapped" else 2**20
+    )
     safetensors.torch.save_file(sample(), path := tmp_path / "model.safetensors", {"k": "v"})
     return path
 
@@ -68,7 +70,7 @@ def test_all_that_an_open_file_tells(file, device, backend):
     assert risen.pop("loads") == 2
     assert sum(risen.values()) == size
     if device == "cpu":
-        is_mapped = backend == "mmap" and not _safe_open._WORTH_MAPPING
+        is_mapped = backend == "mmap" and not _safetensors_file._WORTH_MAPPING
         assert list(risen) == ["bytes_mapped" if is_mapped else "bytes_read"]
     for key in KEYS:
         assert part[key].device.type == device
