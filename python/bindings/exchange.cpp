@@ -162,14 +162,19 @@ void prefer_huge_pages([[maybe_unused]] std::uintptr_t address,
 }
 
 // Far quicker than DLPack, for callers that have thousands of arrays on the cpu or cuda.
-Variable view_memory(std::uintptr_t address, DType dtype, const Dims& shape, Device device,
-                     py::handle owner, bool is_new) {
-  const Layout layout(shape);
+Storage wrap_memory(std::uintptr_t address, std::uint64_t size, py::handle owner, Device device) {
   Buffer buffer = Runtime::of(device).backend->adopt(flat_pointer<void>(address)).buffer;
-  buffer.size = checked_mul(layout.numel(), itemsize(dtype));
-  if (is_new && buffer.host != nullptr) prefer_huge_pages(address, buffer.size);
-  return Tensor(Storage(std::make_shared<Memory>(buffer, device, keep_alive(owner))), dtype,
-                layout);
+  buffer.size = size;
+  return Storage(std::make_shared<Memory>(buffer, device, keep_alive(owner)));
+}
+
+Variable view_new_memory(std::uintptr_t address, DType dtype, const Dims& shape, Device device,
+                         py::handle owner) {
+  const Layout layout(shape);
+  const std::uint64_t size = checked_mul(layout.numel(), itemsize(dtype));
+  const Storage storage = wrap_memory(address, size, owner, device);
+  if (storage.memory().host() != nullptr) prefer_huge_pages(address, size);
+  return Tensor(storage, dtype, layout);
 }
 
 }  // namespace
@@ -198,11 +203,10 @@ void bind_exchange(py::module_& module) {
     prepare_export(variable.value());
     return address_of(variable.value()).offset;
   });
-  module.def("view_memory", &view_memory, "address"_a, "dtype"_a, "shape"_a, "device"_a, "owner"_a,
-             "is_new"_a);
+  module.def("view_new_memory", &view_new_memory);
+  module.def("wrap_memory", &wrap_memory);
   module.def("wrap_host_memory", [](std::uintptr_t address, std::uint64_t size, py::handle owner) {
-    const Buffer buffer{{nullptr, address}, flat_pointer<std::byte>(address), size};
-    return Storage(std::make_shared<Memory>(buffer, Device(), keep_alive(owner)));
+    return wrap_memory(address, size, owner, Device());
   });
 }
 

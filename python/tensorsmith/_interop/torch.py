@@ -156,10 +156,7 @@ def storage_from_torch(storage: Any) -> _core.Storage:
     if (size := storage.nbytes()) and kind == "cpu":
         return _core.wrap_host_memory(storage.data_ptr(), size, storage)
     if size and kind == "cuda" and _can_share(kind) and is_on_our_stream(storage.device.index):
-        where = str(storage.device)
-        return _core.view_memory(
-            storage.data_ptr(), _BYTE, [size], where, storage, False
-        )._storage()
+        return _core.wrap_memory(storage.data_ptr(), size, storage, str(storage.device))
     flat = torch.empty(0, dtype=torch.uint8, device=storage.device).set_(storage)
     # Before 2.12, buffers on mps are Private.
     private = flat.device.type == "mps" and torch.__version__ < "2.12"

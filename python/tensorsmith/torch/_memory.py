@@ -35,9 +35,12 @@ def open_file(file: Any, verify: bool) -> _core.Catalog:
     return _core.Catalog.of_source(source_of_stream(file), bool(verify), limits)
 
 
-def open_mapping(storage: Any, name: str) -> _core.Catalog:
-    """Of a file that PyTorch has mapped. It holds the mapping, and no descriptor."""
-    source = _core.Source.of_memory(storage.data_ptr(), storage.nbytes(), storage, printable(name))
+def open_memory(content: Any, name: str) -> _core.Catalog:
+    """Of a bytearray or a storage on the cpu. It holds that, and no descriptor."""
+    if type(content) is bytearray:
+        source = _core.Source.of_buffer(memoryview(content), printable(name))
+    else:
+        source = _core.Source.of_memory(content.data_ptr(), len(content), content, printable(name))
     return _core.Catalog.of_source(source, False, limits)
 
 
@@ -49,19 +52,13 @@ def is_reachable(device: Any) -> bool:
     return bool(device.type == "cpu")
 
 
-def view_of(
-    owner: Any, dtype: _types.dtype, shape: Sequence[int], *, is_new: bool = False
-) -> Tensor:
-    """Of a storage or a contiguous tensor, on a device that is reachable."""
-    return _core.view_memory(owner.data_ptr(), dtype, shape, str(owner.device), owner, is_new)
+def new_view(owner: Any, dtype: _types.dtype, shape: Sequence[int], device: str) -> Tensor:
+    """Of a storage or a contiguous tensor that is yet to be filled, on a reachable device."""
+    return _core.view_new_memory(owner.data_ptr(), dtype, shape, device, owner)
 
 
 def bytes_of(owner: Any, size: int) -> _core.Storage | bytes:
-    if not size:
-        return b""
-    if owner.device == CPU:
-        return _core.wrap_host_memory(owner.data_ptr(), size, owner)
-    return view_of(owner, BYTE, (size,))._storage()
+    return _core.wrap_memory(owner.data_ptr(), size, owner, str(owner.device)) if size else b""
 
 
 def wait_for(devices: Iterable[Any]) -> None:

@@ -30,6 +30,14 @@ def _device_named(device: Any) -> Any:
     return CPU if place.type == "cpu" else place
 
 
+def _opened(filename: Any, backend: str, device: Any) -> File:
+    if backend not in ("mmap", "pread"):
+        raise _error(f"backend is 'mmap' or 'pread', not {backend!r}")
+    file = File(os.fsdecode(filename), backend == "mmap", device)
+    count("loads")
+    return file
+
+
 class Slice:
     """One tensor of a file. Indexing it reads only the bytes needed."""
 
@@ -81,11 +89,8 @@ class safe_open:
     def __init__(
         self, filename: Any, framework: str, device: Any = "cpu", *, backend: str = "mmap"
     ) -> None:
-        if backend not in ("mmap", "pread"):
-            raise _error(f"backend is 'mmap' or 'pread', not {backend!r}")
         self._device = _device_named(device)
-        self._file: File | None = File(os.fsdecode(filename), backend == "mmap", self._device)
-        count("loads")
+        self._file: File | None = _opened(filename, backend, self._device)
         self._open_theirs = functools.partial(_open_original, filename, framework, device, backend)
 
     def __getattr__(self, name: str) -> Any:
@@ -115,12 +120,11 @@ class safe_open:
 
     def get_tensor(self, name: str) -> Any:
         """One whole tensor."""
-        return self._holding(name).tensors([name], self._device)[0]
+        return self._holding(name).tensors([name], self._device)[name]
 
     def get_tensors(self) -> dict[str, Any]:
         """Every tensor by name, in one parallel pass."""
-        names = self.offset_keys()
-        return dict(zip(names, self._open().tensors(names, self._device), strict=True))
+        return self._open().tensors(self._open().entries, self._device)
 
     def get_slice(self, name: str) -> Slice:
         """A tensor's shape and dtype, and a way to read a part of it."""
@@ -147,5 +151,5 @@ class safe_open:
 
 def load_file(filename: Any, device: Any = "cpu", *, backend: str = "mmap") -> dict[str, Any]:
     """safetensors.torch.load_file, with its arguments and results."""
-    with safe_open(filename, "pt", device, backend=backend) as file:
-        return file.get_tensors()
+    file = _opened(filename, backend, place := _device_named(device))
+    return file.tensors(file.entries, place)

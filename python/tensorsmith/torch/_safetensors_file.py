@@ -5,22 +5,28 @@ from __future__ import annotations
 import contextlib
 import functools
 import json
-import math
 import os
+from collections.abc import Collection
 from typing import Any
 
 import torch
 
 from .. import _core
+from .._types import DTYPES
 from . import _originals
 from ._counters import count
-from ._memory import CPU, fill, is_reachable, open_file, open_mapping, view_of
+from ._memory import CPU, fill, is_reachable, new_view, open_file, open_memory
 from ._originals import safetensors_error as _error
 
+_DTYPES = {
+    dtype: getattr(torch, name)
+    for name, dtype in DTYPES.items()
+    if name != "bits8" and hasattr(torch, name)
+}
 _INDICES = (int, slice, type(...), type(None))
-# PyTorch's own copy to a GPU starts sooner than ours.
+# PyTorch's own copies to a GPU start sooner than ours, so they win if they are few and small.
 _WORTH_READING = 32 << 10
-_COST_OF_A_COPY = 4 << 10
+_MOST_COPIES = 8
 # A smaller file is copied sooner than it is mapped.
 _WORTH_MAPPING = 16 << 10
 
@@ -37,17 +43,15 @@ class File:
             self._path, self._status = path, os.fstat(file.fileno())
             size = self._status.st_size if is_mapped else 0
             self._is_copied = 0 < size < _WORTH_MAPPING
-            self._mapping: Any = None
-            content: bytes | bytearray
-            if self._is_copied:
-                content = bytearray(file.read(size))
-                self._mapping = torch.frombuffer(content, dtype=torch.uint8).untyped_storage()
-            elif size:
-                self._mapping = self._map()
+            # Its header at least, and all of it if it is copied.
+            self._content = bytearray(file.read(size) if self._is_copied else b"")
+            self._mapping: Any = self._map() if size and not self._is_copied else None
             try:
                 # Datasets keep thousands of files open, since safetensors holds no descriptor.
-                if self._is_copied or (self._mapping is not None and device.type != "cuda"):
-                    catalog = open_mapping(self._mapping, path)
+                if self._is_copied:
+                    catalog = open_memory(self._content, path)
+                elif self._mapping is not None and device.type != "cuda":
+                    catalog = open_memory(self._mapping, path)
                 else:
                     catalog = open_file(file, verify=False)
             except _core.CheckpointError as failure:
@@ -57,9 +61,8 @@ class File:
             if catalog.warnings:  # safetensors refuses all that we doubt.
                 raise _error(f"Error while deserializing header: {catalog.warnings[0]}")
             if not self._is_copied:
-                content = file.read(8)
-                content += file.read(int.from_bytes(content, "little"))
-        self._start = content
+                self._content += file.read(8)
+                self._content += file.read(int.from_bytes(self._content, "little"))
         items = catalog.root().items
         self.entries: dict[str, _core.StoredTensor] = dict(
             zip(items[::2], items[1::2], strict=True)
@@ -85,63 +88,75 @@ class File:
     @functools.cached_property
     def header(self) -> dict[str, Any]:
         """For what the catalog does not spell as the file does."""
-        return dict(json.loads(self._start[8 : 8 + int.from_bytes(self._start[:8], "little")]))
+        end = 8 + int.from_bytes(self._content[:8], "little")
+        return dict(json.loads(self._content[8:end]))
 
-    def tensors(self, names: list[str], device: Any) -> list[Any]:
-        if self._is_best_mapped(names, device):
-            size = sum(self.entries[name].storage_nbytes for name in names)
-            count("bytes_read" if self._is_copied else "bytes_mapped", size)
-            tensors = [self._mapped(name) for name in names]
-        else:
-            tensors = self._read(dict.fromkeys(names), device)
-        return tensors if device is CPU else [tensor.to(device) for tensor in tensors]
+    def tensors(self, names: Collection[str], device: Any) -> dict[str, Any]:
+        if not self._is_best_viewed(names, device):
+            return self._read(dict.fromkeys(names), device)
+        tensors, size = {}, 0
+        for name in names:
+            view = self._view(name)
+            tensors[name] = view if device is CPU else view.to(device)
+            size += view.nbytes
+        count("bytes_read" if self._is_copied else "bytes_mapped", size)
+        return tensors
 
     def part(self, name: str, key: Any, device: Any) -> Any:
         region = key if type(key) is tuple else (key,)
         is_view = all(type(index) in _INDICES for index in region)
         if key is ...:
-            return self.tensors([name], device)[0]
-        if is_view and not self._is_best_mapped([name], device):
-            return self._read({name: region}, device)[0].to(device)
-        return self.tensors([name], CPU)[0][key].to(device)
+            return self.tensors([name], device)[name]
+        if is_view and not self._is_best_viewed([name], device):
+            return self._read({name: region}, device)[name]
+        return self.tensors([name], CPU)[name][key].to(device)
 
-    def _is_best_mapped(self, names: list[str], device: Any) -> bool:
-        return self._mapping is not None and (
-            device.type != "cuda"
-            or sum(self.entries[name].storage_nbytes + _COST_OF_A_COPY for name in names)
-            < _WORTH_READING
+    def _is_best_viewed(self, names: Collection[str], device: Any) -> bool:
+        if self._mapping is None and not self._is_copied:
+            return False
+        if device is CPU or device.type != "cuda":
+            return True
+        return len(names) <= _MOST_COPIES and (
+            self._is_copied
+            or all(self.entries[name].storage_nbytes < _WORTH_READING for name in names)
         )
 
     def _dtype(self, name: str) -> Any:
-        spelled = self.entries[name].dtype._name
-        if spelled == "bits8" or not hasattr(torch, spelled):
-            described = self.header[name]
-            raise _error(
-                f"PyTorch has no dtype for {name!r}, which is {described['dtype']} of shape "
-                f"{described['shape']}; tensorsmith.load gives its bytes"
-            )
-        return getattr(torch, spelled)
+        if dtype := _DTYPES.get(self.entries[name].dtype):
+            return dtype
+        described = self.header[name]
+        raise _error(
+            f"PyTorch has no dtype for {name!r}, which is {described['dtype']} of shape "
+            f"{described['shape']}; tensorsmith.load gives its bytes"
+        )
 
-    def _mapped(self, name: str) -> Any:
-        entry = self.entries[name]
-        start = entry.storage_start
-        storage = self._mapping[start : start + entry.storage_nbytes]
-        return torch.empty(0, dtype=self._dtype(name), device=CPU).set_(storage, 0, entry.shape)
+    def _view(self, name: str) -> Any:
+        entry, dtype = self.entries[name], self._dtype(name)
+        start, size = entry.storage_start, entry.storage_nbytes
+        if not size:
+            return torch.empty(entry.shape, dtype=dtype, device=CPU)
+        if self._is_copied:
+            length = size // dtype.itemsize
+            flat = torch.frombuffer(self._content, dtype=dtype, count=length, offset=start)
+            return flat.resize_(entry.shape)
+        storage = self._mapping[start : start + size]
+        return torch.empty(0, dtype=dtype, device=CPU).set_(storage, 0, entry.shape)
 
-    def _read(self, regions: dict[str, Any], device: Any) -> list[Any]:
-        """In one pass, onto the host if the device is beyond our reach."""
-        device = device if is_reachable(device) else CPU
-        tensors, requests, size = [], [], 0
+    def _read(self, regions: dict[str, Any], device: Any) -> dict[str, Any]:
+        """In one pass, by way of the host if the device is beyond our reach."""
+        landing = device if is_reachable(device) else CPU
+        tensors, requests, size, where = {}, [], 0, str(landing)
         for name, region in regions.items():
             entry = self.entries[name]
             shape = entry.shape
             if region is not None:  # PyTorch is the judge of an index.
                 shape = torch.empty((), device=CPU).expand(shape)[region].shape
-            tensor = torch.empty(shape, dtype=self._dtype(name), device=device)
-            tensors.append(tensor)
-            if math.prod(shape):
-                view = view_of(tensor, entry.dtype, shape, is_new=True)
+            tensor = tensors[name] = torch.empty(shape, dtype=self._dtype(name), device=landing)
+            if nbytes := tensor.nbytes:
+                view = new_view(tensor, entry.dtype, shape, where)
                 requests.append(_core.Request("", entry, region=region, into=view))
-                size += tensor.nbytes
-        fill(self._catalog, requests, [device], size)
-        return tensors
+                size += nbytes
+        fill(self._catalog, requests, [landing], size)
+        if landing is device:
+            return tensors
+        return {name: tensor.to(device) for name, tensor in tensors.items()}

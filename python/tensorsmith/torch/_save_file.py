@@ -91,9 +91,8 @@ def _faults(tensors: Any, metadata: Any) -> Iterator[Exception]:
         yield ValueError(f"save_file takes a dict of tensors, not a {type(tensors).__name__}")
     if metadata is not None and not isinstance(metadata, dict):
         yield TypeError(f"metadata is a dict, not a {type(metadata).__name__}")
-    if not all(
-        isinstance(text, str) for text in (*tensors, *itertools.chain(*(metadata or {}).items()))
-    ):
+    texts = itertools.chain(tensors, *(metadata or {}).items())
+    if not all(map(isinstance, texts, itertools.repeat(str))):
         yield TypeError("names and metadata are text; convert the rest with str()")
     spans = []
     for name, tensor in tensors.items():

@@ -9,7 +9,7 @@ import torch
 
 from .. import _core
 from ._allocation import new_storages
-from ._memory import BYTE, CPU, fill, is_reachable, view_of
+from ._memory import BYTE, CPU, fill, is_reachable, new_view
 
 # Read ahead on the host, for storages that PyTorch or the caller may then move elsewhere.
 _WINDOW = 256 << 20
@@ -90,11 +90,12 @@ class Storages:
         requests, total = [], 0
         for device, own in by_device.items():
             sizes = [self._stored[number].storage_nbytes for number in own]
+            where = str(device)
             for number, size, storage in zip(own, sizes, new_storages(sizes, device), strict=True):
                 self._ready[number] = storage
                 self._unread.pop(number, None)
                 if size:
-                    view = view_of(storage, BYTE, (size,), is_new=True)
+                    view = new_view(storage, BYTE, (size,), where)
                     requests.append(_core.Request("", self._stored[number], into=view))
             total += sum(sizes)
         fill(self._catalog, requests, by_device, total)

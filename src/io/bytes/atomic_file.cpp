@@ -4,6 +4,8 @@
 #include <sys/random.h>
 
 #include <algorithm>
+#include <array>
+#include <charconv>
 #include <cstdio>
 
 #include "core/checked.h"
@@ -68,7 +70,9 @@ std::string unique_mark() {
   // Making a std::random_device takes longer in a virtual machine than writing a small file.
   std::uint64_t random = 0;
   if (getentropy(&random, sizeof random) != 0) throw_errno(kCannotSave, kTemporaryMark);
-  return text(kTemporaryMark, std::hex, random);
+  std::array<char, 2 * sizeof random> digits{};
+  char* end = std::to_chars(digits.data(), digits.data() + digits.size(), random, 16).ptr;
+  return std::string(kTemporaryMark).append(digits.data(), end);
 }
 
 int flush_to_disk(const Descriptor& file) {
