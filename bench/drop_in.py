@@ -24,6 +24,7 @@ from timing import US, Result
 from trials import compare, fingerprint, in_fresh_process, prepare, seconds_of, timed, wait_for
 
 DROP_IN, PATCHED, ALONE = f"{US}, drop-in", f"{US}, patched", "without patch()"
+ROUNDS = 7
 SIZES: dict[str, Shapes] = {
     "0.2 GB": gpt2(4, 1024, 32_000),
     "1,000 tiny tensors": {f"tensor.{i}": (4, 4) for i in range(1000)},
@@ -162,7 +163,7 @@ def _median_seconds(call: Callable[[], Any], new: Path, device: str, expected: i
     return statistics.median(times)
 
 
-def patched_calls(scratch: Path, device: str, repeats: int) -> list[Result]:
+def patched_calls(scratch: Path, device: str) -> list[Result]:
     """In one process, in turns, as a program that saves and loads again and again."""
     gc.freeze()  # Or whichever call sets off a full collection pays for PyTorch's imports.
     results = []
@@ -170,8 +171,8 @@ def patched_calls(scratch: Path, device: str, repeats: int) -> list[Result]:
         state = make_state(shapes, device)
         calls, expected = _calls(scratch, state, device), fingerprint(state)
         times = {name: {PATCHED: [], ALONE: []} for name in calls}
-        for _ in range(repeats):
-            for side in (PATCHED, ALONE):
+        for number in range(ROUNDS):
+            for side in (ALONE, PATCHED) if number % 2 else (PATCHED, ALONE):
                 with tensorsmith.torch.patch() if side == PATCHED else contextlib.nullcontext():
                     for name, call in calls.items():
                         seconds = _median_seconds(call, scratch / "call.new", device, expected)
@@ -186,7 +187,6 @@ def patched_calls(scratch: Path, device: str, repeats: int) -> list[Result]:
 
 def measure(scratch: Path, device: str, repeats: int) -> Iterator[Result]:
     yield whole_load(scratch, device, repeats)
-    repeats = min(repeats, 3)  # The rest is slow.
     if device == "cuda":
-        yield in_fresh_process(pretrained, llama_in(scratch, device), device, repeats)
-    yield from in_fresh_process(patched_calls, scratch, device, repeats)
+        yield in_fresh_process(pretrained, llama_in(scratch, device), device, min(repeats, 3))
+    yield from in_fresh_process(patched_calls, scratch, device)
