@@ -44,7 +44,7 @@ class Archive(PlannedZip):
 
 
 @functools.cache
-def preamble(protocol: int) -> bytes:
+def _preamble(protocol: int) -> bytes:
     """The three pickles with which a legacy file starts."""
     sizes = {
         "short": serialization.SHORT_SIZE,
@@ -66,7 +66,7 @@ class LegacyStream:
         pickler.dump(obj)
         keys = sorted(pickler.storages)
         self._parts: list[Any] = [
-            preamble(protocol),
+            _preamble(protocol),
             pickled.getvalue(),
             pickle.dumps(keys, protocol),
         ]

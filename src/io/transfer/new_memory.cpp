@@ -166,6 +166,7 @@ void NewMemory::take_memory() {
     if (!holding.storage) sizes_on(holding.device).all.push_back(holding.size);
   }
   std::vector<std::unique_ptr<Helpers>> pinning;
+  pinning.reserve(by_device.size());
   for (const auto& [device, sizes] : by_device) {
     pinning.push_back(start_on_lanes({device.first, device.second}, sizes.all));
   }
