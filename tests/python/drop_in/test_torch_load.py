@@ -239,6 +239,23 @@ def test_tensors_can_be_resized_and_sent_to_another_process(path, device):
     assert "[0.0, 2.0, 4.0, 6.0]" in run_python(code, path.parent / "send.py", path, device)
 
 
+@pytest.mark.parametrize("stream", ["default_stream", "Stream"])
+def test_a_load_waits_for_work_on_the_memory_that_it_is_given(path, device, stream):
+    if device != "cuda":
+        pytest.skip("only cuda has streams")
+    skip_unless_torch_has(device)
+    torch.save(torch.ones(2**20), path)
+    tt.load(path, device)  # The first loads a kernel, which waits for everything.
+    with torch.cuda.stream(getattr(torch.cuda, stream)()):
+        freed = torch.zeros(2**20, device=device)
+        address = freed.data_ptr()
+        torch.cuda._sleep(10**8)
+        freed.zero_()
+        del freed
+        loaded = tt.load(path, device)
+        assert (loaded.data_ptr(), loaded.sum().item()) == (address, 2**20)
+
+
 def test_a_data_loaders_workers_load(path):
     torch.save(torch.arange(2**21), path)
     tt.load(path)

@@ -177,13 +177,14 @@ def test_what_pytorch_refuses_is_refused_alike(obj, f):
         tt.save(obj, f)
 
 
-def test_a_save_waits_for_the_current_stream(path, device):
+@pytest.mark.parametrize("stream", ["default_stream", "Stream"])
+def test_a_save_waits_for_the_current_stream(path, device, stream):
     if device != "cuda":
         pytest.skip("only cuda has streams")
     skip_unless_torch_has(device)
     tensor = torch.zeros(2**20, device=device)
     torch.cuda.synchronize()
-    with torch.cuda.stream(torch.cuda.Stream()):
+    with torch.cuda.stream(getattr(torch.cuda, stream)()):
         torch.cuda._sleep(10**8)
         tt.save(tensor.add_(1), path)
     assert torch.load(path, "cpu").sum() == 2**20
