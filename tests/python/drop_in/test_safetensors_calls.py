@@ -120,7 +120,7 @@ def test_a_slice_that_transformers_moves_is_of_the_file_that_was_opened(file, de
         safetensors.torch.save_file(sample() | {"cube": wanted + 1}, file)
     if change == "damaged":
         file.write_bytes(b"not a checkpoint")
-    moved = part._on(torch.device(device))
+    moved = part._on(torch.empty(0, device=device).device)
     assert (moved._file is part._file) == (change != "none" or part._file._is_copied)
     assert moved[...].device.type == device
     assert_same(moved[...], wanted)
