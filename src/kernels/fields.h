@@ -119,17 +119,16 @@ TS_FUNCTION void unpack(Bytes base, TS_CONSTANT Field& field, Spot at, u32 count
 }
 
 // The float8 formats with no branch, so that the loop is vectorised. 1 - Bias is their least
-// exponent.
+// exponent. A code is read as if it were normal, and then as if not, and the smaller size is right.
 template <u32 FractionBits, u32 Bias, u32 FirstSpecial>
 TS_FUNCTION void widen_bytes(TS_THREAD const u8* codes, u32 count, TS_THREAD float* out) {
   for (u32 i = 0; i < count; ++i) {
-    const u32 code = codes[i] & 0x7fU;
-    const u32 normal = (code << (23 - FractionBits)) + ((127 - Bias) << 23);
-    const u32 small = bits_of(float(i32(code)) * float_of((128 - Bias - FractionBits) << 23));
-    const u32 is_small = 0U - u32(code >> FractionBits == 0);
-    const u32 special = code == 0x7c ? kFloatInfinity : kFloatNaN;
-    const u32 number = (small & is_small) | (normal & ~is_small);
-    out[i] = float_of((u32(codes[i] >> 7) << 31) | (code >= FirstSpecial ? special : number));
+    const u32 word = u32(codes[i]) << 24;
+    const i32 size = i32(word << 1 >> (2 + FractionBits));
+    const i32 normal = size + i32((127 - Bias) << 23);
+    const i32 small = i32(bits_of(2 * float_of(u32(normal)) - float_of((128 - Bias) << 23)));
+    const u32 special = size >= i32(FirstSpecial << (23 - FractionBits)) ? u32(kFloatInfinity) : 0;
+    out[i] = float_of((word & 0x80000000) | u32(small < normal ? small : normal) | special);
   }
 }
 
