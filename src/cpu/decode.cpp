@@ -26,33 +26,28 @@ void round_to_bfloat16(std::uint16_t* __restrict out, const float* __restrict va
 void decode(const kernels::DecodeArgs& args) {
   using namespace kernels;
   constexpr u32 kRun = 1024;
-  // Where lines interleave, as GPTQ's do, this many share each line of the cache.
-  constexpr u64 kTileLines = 16;
   constexpr u64 kValuesPerTask = 1 << 20;
   const u64 lines = args.walk.count / ceil_div(args.columns, kStrip);
   const u64 runs = ceil_div(args.columns, kRun);
-  const u64 tile_size = std::min(lines, kTileLines) * std::min(args.columns, kRun);
   const u8* fields = flat_pointer(args.walk.offsets[2]);
   const u64 width = width_of(args.type);
 
   parallel_for(
-      ceil_div(lines, kTileLines) * runs, kValuesPerTask / tile_size, [&](u64 begin, u64 end) {
+      lines * runs, kValuesPerTask / std::min(args.columns, kRun), [&](u64 begin, u64 end) {
         alignas(64) float values[kRun];
         u32 peak = 0;
-        for (u64 tile = begin; tile < end; ++tile) {
-          const u32 column = tile % runs * kRun;
+        for (u64 run = begin; run < end; ++run) {
+          const u64 line = run / runs;
+          const u32 column = run % runs * kRun;
           const u32 count = std::min(kRun, args.columns - column);
-          const u64 first = tile / runs * kTileLines;
-          for (u64 line = first; line < std::min(lines, first + kTileLines); ++line) {
-            u8* out = flat_pointer(args.walk.offsets[0] + (line * args.columns + column) * width);
-            host::widely_vectorised([&] {
-              const Spot at = spot_in(args, line, column);
-              peak = std::max(peak, decode_run<kRun>(fields, args, at, count, values));
-              if (args.type == kBFloat16)
-                round_to_bfloat16(reinterpret_cast<u16*>(out), values, count);
-            });
-            if (args.type != kBFloat16) host::cast_dense(out, args.type, values, kFloat32, count);
-          }
+          u8* out = flat_pointer(args.walk.offsets[0] + (line * args.columns + column) * width);
+          host::widely_vectorised([&] {
+            const Spot at = spot_in(args, line, column);
+            peak = std::max(peak, decode_run<kRun>(fields, args, at, count, values));
+            if (args.type == kBFloat16)
+              round_to_bfloat16(reinterpret_cast<u16*>(out), values, count);
+          });
+          if (args.type != kBFloat16) host::cast_dense(out, args.type, values, kFloat32, count);
         }
         for (u32 sight = 0; sight < kSightCount; ++sight) {
           // Xcode 15 has no std::atomic_ref.

@@ -24,7 +24,9 @@ std::uint64_t round_size(Device device) { return device == Device() ? 64 * kMiB 
 std::int64_t step_size(const Encoding& encoding, const Piece& piece) {
   const bool is_direct = piece.is_direct(encoding);
   if (piece.destination.device() == Device()) return is_direct ? 1 << 20 : 1 << 18;
-  return is_direct ? INT64_MAX : (encoding.rotation != 0 ? 2 << 20 : 8 << 20);
+  if (is_direct) return INT64_MAX;
+  const bool is_narrow = itemsize(piece.destination.dtype()) == 2;
+  return (encoding.rotation != 0 ? 2 : (is_narrow ? 24 : 12)) << 20;
 }
 
 // The allocator would otherwise take room for more of the same.
@@ -147,13 +149,13 @@ void WeightDecoder::check_group_indexes() {
     Encoding& encoding = owners[i]->encoding;
     std::vector<std::int32_t> groups(indexes[i].numel());
     indexes[i].copy_to_host(groups.data());
-    // compressed-tensors fills an index that it does not use with -1.
+    const std::uint64_t group_size = encoding.operands[kernels::kScales].field.columns_each;
     bool is_plain = true;
+    // compressed-tensors fills an index that it does not use with -1.
     const bool is_unused = std::ranges::count(groups, -1) == std::ssize(groups);
     for (std::size_t column = 0; column < groups.size() && !is_unused; ++column) {
       const auto group = static_cast<std::uint32_t>(groups[column]);
-      is_plain =
-          is_plain && group == column / encoding.operands[kernels::kScales].field.columns_each;
+      is_plain = is_plain && column - group * group_size < group_size;
       if (group < encoding.formula.group_count) continue;
       const TensorRequest& request = *owners[i]->request;
       const bool is_unnamed = request.name.empty() && options_.name_of;
@@ -260,12 +262,17 @@ void WeightDecoder::run_round(std::span<const Task* const> tasks, const Storage&
       const Box box = operand_box(encoding, k, tasks[i]->piece.box);
       const std::int64_t width = itemsize(operand.tensor->dtype);
       const bool is_batch = operand.tensor->shape.size() == 3;
-      field.line_step = box.columns.size() * width;
-      field.batch_step = is_batch ? box.rows.size() * field.line_step : 0;
-      field.offset = used - box.batches.begin * field.batch_step -
-                     box.rows.begin * field.line_step - box.columns.begin * width;
+      // A GPU's threads read interleaved lines side by side, but the cpu's cache cannot hold one.
+      const bool transposes = field.interleaves != 0 && scratch.device() == Device();
+      if (transposes) field.interleaves = 0;
+      const Interval lines = transposes ? box.columns : box.rows;
+      const Interval elements = transposes ? box.rows : box.columns;
+      field.line_step = elements.size() * width;
+      field.batch_step = is_batch ? lines.size() * field.line_step : 0;
+      field.offset = used - box.batches.begin * field.batch_step - lines.begin * field.line_step -
+                     elements.begin * width;
 
-      Dims shape = box.shape();
+      Dims shape{box.batches.size(), lines.size(), elements.size()};
       std::vector<Index> region;
       for (const Interval& side : {box.batches, box.rows, box.columns}) {
         region.emplace_back(Slice{side.begin, side.end});
@@ -275,8 +282,9 @@ void WeightDecoder::run_round(std::span<const Task* const> tasks, const Storage&
         region.erase(region.begin());
       }
       const Layout place(shape, Layout(shape).strides(), static_cast<std::int64_t>(used) / width);
+      const Tensor landing(scratch, operand.tensor->dtype, place);
       requests.push_back(
-          {operand.tensor, {}, Tensor(scratch, operand.tensor->dtype, place), region});
+          {operand.tensor, {}, transposes ? landing.transpose(-1, -2) : landing, region});
       used += padded_size(operand, box);
     }
   }
