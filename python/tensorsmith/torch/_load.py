@@ -9,6 +9,7 @@ import pickle
 import sys
 import zipfile
 from collections.abc import Callable, Iterator
+from mmap import MAP_SHARED
 from typing import Any
 
 import torch
@@ -86,9 +87,16 @@ def verify_and_hand_over(f: Any, map_location: Any = None, *args: Any, **options
     if _verification.is_on_for_zips():
         with _zip_at(f) as file:
             if file is not None:
-                _verification.verify_zip(file, with_data=not is_meta(map_location))
+                skips_data = is_meta(map_location) or _shares_mapping(options.get("mmap"))
+                _verification.verify_zip(file, with_data=not skips_data)
     count("handed_over")
     return _originals.torch_load(f, map_location, *args, **options)
+
+
+def _shares_mapping(mmap: bool | None) -> bool:
+    """Such a program changes the file through its tensors, and so outdates the checksums."""
+    is_mapped = config.load.mmap if mmap is None else mmap
+    return bool(is_mapped) and serialization.get_default_mmap_options() == MAP_SHARED
 
 
 def _redirected(f: Any, map_location: Any) -> Any:
@@ -165,6 +173,7 @@ class _Zip:
             isinstance(map_location, (str, torch.device))
             and getattr(self._where(""), "type", "") in ("cuda", "mps")
         )
+        self._is_shared = stays_mapped and _shares_mapping(mmap)
         self._needs_data = not wants_no_data(map_location)
         self._catalog: _core.Catalog | None = None
         if self._needs_data and not stays_mapped:
@@ -230,7 +239,7 @@ class _Zip:
         """All of the file, before PyTorch reads or maps any of its data."""
         if self._is_unverified:
             self._file.seek(self._start)
-            _verification.verify_zip(self._file, with_data=self._needs_data)
+            _verification.verify_zip(self._file, with_data=self._needs_data and not self._is_shared)
             self._is_unverified = False
 
     def _remedy(self) -> str:

@@ -1,6 +1,7 @@
 """Damage is found however the bytes are handed out, unless patch() is told not to look."""
 
 import io
+from mmap import MAP_SHARED
 
 import pytest
 import safetensors.torch
@@ -31,6 +32,15 @@ def test_a_mapped_zip(path, configure, by_setting):
         assert mapped["bad"][-1] == 0  # So it is a mapping.
         with pytest.raises(ts.CheckpointError):
             torch.load(path, **options)
+
+
+def test_a_shared_mapping_may_change_its_file(path):
+    torch.save({"w": torch.zeros(3)}, path)
+    with torch.serialization.set_default_mmap_options(MAP_SHARED), tt.patch():
+        torch.load(path, mmap=True)["w"][1] = 7
+        assert torch.load(path, mmap=True)["w"].tolist() == [0, 7, 0]
+        with pytest.raises(ts.CheckpointError, match="damaged"):
+            torch.load(path)
 
 
 @pytest.mark.parametrize("mmap", [False, True])
