@@ -32,12 +32,20 @@ def test_it_loads_into_a_plain_model(folder):
     fsdp_job.load(folder, prepare=lambda model: model)
 
 
-@pytest.mark.filterwarnings("ignore:several ranks")
-@pytest.mark.parametrize("name", [*fsdp_job.SAVES, "theirs by rank", "ranks"])
+@pytest.mark.parametrize("name", [*fsdp_job.SAVES[:-1], "ranks"])
 def test_load_gives_it_whole(folder, name):
     fsdp_job.assert_equal(
         ts.load(folder / name, framework="torch"), torch.load(folder / "whole.pt")
     )
+
+
+@pytest.mark.parametrize("name", ["ours by rank", "theirs by rank"])
+def test_only_what_the_ranks_agree_on_is_given(folder, name):
+    with pytest.raises(ts.CheckpointError, match='differ in "rank"'):
+        ts.load(folder / name)
+    wanted = torch.load(folder / "whole.pt")["model"]
+    with ts.open(folder / name, framework="torch") as file:
+        fsdp_job.assert_equal({key: file[f"model.{key}"] for key in wanted}, wanted)
 
 
 @pytest.mark.filterwarnings("ignore:.*records neither its ranks")

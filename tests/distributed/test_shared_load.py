@@ -196,13 +196,13 @@ def test_one_ranks_failure_raises_on_all(path):
 def save_between_openings(module, path):
     open_catalog = module.open_catalog
 
-    def open_and_replace(*arguments):
+    def open_and_replace(*arguments, **options):
         module.open_catalog = open_catalog
         if dist.get_rank() == 0:
-            opened = open_catalog(*arguments)
+            opened = open_catalog(*arguments, **options)
             ts.save({name: torch.ones(9) for name in "abc"}, path)
         dist.barrier()
-        return opened if dist.get_rank() == 0 else open_catalog(*arguments)
+        return opened if dist.get_rank() == 0 else open_catalog(*arguments, **options)
 
     module.open_catalog = open_and_replace
 

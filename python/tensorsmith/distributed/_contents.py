@@ -17,6 +17,7 @@ from .._io.objects.allowed import Allowed
 from .._io.objects.realizer import Realizer
 from .._io.read.catalog import open_catalog
 from .._io.read.encodings import as_asked
+from .._io.read.gaps import Gaps
 from .._io.read.reader import TensorReader
 from .._io.read.targets import Target, targets_in
 from .._io.sources import FileLike
@@ -26,8 +27,10 @@ from ._tied_heads import HEAD, tie_of_head
 
 
 class Contents:
-    def __init__(self, path: FileLike, verify: bool, lossy_cast: bool) -> None:
-        self._catalog = open_catalog(path, verify, lossy_cast, as_asked(False, None))
+    def __init__(self, path: FileLike, verify: bool, lossy_cast: bool, whole: bool) -> None:
+        """Without `whole`, what the ranks disagree on is listed as a value, and fails if read."""
+        self._catalog = open_catalog(path, verify, lossy_cast, as_asked(False, None), whole=whole)
+        self._gaps = Gaps(self._catalog)
         self.name = printable(self._catalog.name)
         self._reader = TensorReader(self._catalog, "cpu")
         # What is not a dict, such as a pickled module, has only its tensors to offer.
@@ -74,6 +77,7 @@ class Contents:
 
     def pickled(self, name: str, allowed: Allowed, replaced: object) -> io.BytesIO:
         """A planner unpickles without limits, so it gets a new pickle of what we built."""
+        self._gaps.require(name)
         tensors = _ReadOnDemand(self._reader)
         realizer = Realizer(self._catalog, Torch(self._catalog), allowed, tensors)
         value = realizer.run(self._nodes[name])

@@ -175,7 +175,7 @@ class Reader(dcp.StorageReader):  # type: ignore[misc]
         self._opened_path = path
         self._opened_version = self._version()
         self._saved = None if self._metadata_file is None else SavedMetadata(self._metadata_file)
-        self._contents = Contents(path, self._verify, self._lossy_cast)
+        self._contents = Contents(path, self._verify, self._lossy_cast, whole=self._saved is None)
         metadata = self._contents.metadata()
         if self._saved is not None:
             self._saved.restore(metadata)

@@ -196,18 +196,25 @@ def load_as_rank(rank, size, path):
         dist.destroy_process_group()
 
 
-@pytest.mark.filterwarnings("error:several ranks")
 def test_a_rank_gets_its_own_values_and_never_anothers(tmp_path):
     save_without_collectives(tmp_path, 2, lambda rank: {"own": torch.tensor(rank + 5.0)})
     assert [load_as_rank(rank, 2, tmp_path) for rank in range(2)] == [5, 6]
     assert load_as_rank(0, 1, tmp_path / "__1.metadata") == 6
     for rank, size in ((0, 1), (2, 3)):
-        with pytest.raises((ts.CheckpointError, UserWarning), match="'own'|\"own\""):
+        with pytest.raises(ts.CheckpointError, match='differ in "own"'):
             load_as_rank(rank, size, tmp_path)
     for file in ("__1.metadata", "__1_0.distcp"):
         (tmp_path / file).unlink()
     with pytest.raises(ts.CheckpointError, match="rank 1 may never have finished"):
         load_as_rank(1, 2, tmp_path)
+
+
+def test_fewer_ranks_load_what_the_saving_ranks_agree_on(tmp_path):
+    save_without_collectives(tmp_path, 2, lambda rank: {"own": torch.tensor(5.0), "seed": rank})
+    assert load_as_rank(0, 1, tmp_path) == 5
+    planner = dcp.DefaultLoadPlanner(allow_partial_load=True)
+    with pytest.raises(ts.CheckpointError, match='differ in "seed"'):
+        load_dcp({"seed": None}, Reader(tmp_path), planner=planner)
 
 
 class Pickling(dcp.DefaultSavePlanner):
