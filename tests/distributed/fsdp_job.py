@@ -3,6 +3,7 @@
 Usage: fsdp_job.py save|load FOLDER
 """
 
+import multiprocessing
 import os
 import sys
 from pathlib import Path
@@ -128,3 +129,8 @@ if __name__ == "__main__":
     {"save": save, "load": load}[sys.argv[1]](Path(sys.argv[2]))
     dist.barrier()
     dist.destroy_process_group()
+    # A device mesh keeps gloo's threads alive, and one that frees a tensor while Python shuts down
+    # aborts the process, with or without tensorsmith. So the job ends without that shutdown.
+    for child in multiprocessing.active_children():
+        child.kill()
+    os._exit(0)
