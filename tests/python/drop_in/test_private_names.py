@@ -94,6 +94,8 @@ name = "_guards"
 
 def test_this_pytorch_has_every_name():
     absent = {path for path, name in NAMES.items() if name.find() is None}
+    if torch.__version__ < "2.8":  # These came after the oldest release that we support.
+        absent -= {"mps._host_alias_storage", "_C._distributed_c10d._dump_fr_trace_json"}
     assert absent <= {"_C._cuda_getCurrentRawStream"}
 
 
