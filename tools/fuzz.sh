@@ -11,6 +11,9 @@ cmake -S . -B "$folder" -G Ninja -DTENSORSMITH_PYTHON=ON -DTENSORSMITH_TESTS=ON 
 cmake --build "$folder" --target _core catalog_fuzzer
 
 export ASAN_OPTIONS=detect_leaks=0:quarantine_size_mb=16:malloc_context_size=2
+# libzstd reserves the window that a frame names, and copes with a refusal. Our own code still fails
+# on one: `new` aborts, and a MemoryError is no CheckpointError.
+ASAN_OPTIONS=$ASAN_OPTIONS:max_allocation_size_mb=480:allocator_may_return_null=1
 mkdir -p "$folder/corpus"
 "$folder/tests/fuzz/catalog_fuzzer" "$folder/corpus" -artifact_prefix="$folder/core-" \
   -timeout=2 -rss_limit_mb=500 -max_len=16384 "$@" 2>"$folder/core.log" &

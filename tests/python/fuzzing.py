@@ -133,7 +133,9 @@ def mutate(rounds):
 
 if __name__ == "__main__":
     import atheris
+    from tensorsmith._io.read import decompressors
 
+    decompressors._LZMA_MEMORY = 400 << 20  # A dictionary is only reserved, which ASan counts.
     corpus = Path(sys.argv[1])
     corpus.mkdir(exist_ok=True)
     for number, seed in enumerate(SEEDS):
