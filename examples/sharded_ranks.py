@@ -13,7 +13,7 @@ dist.init_process_group("gloo")
 rank, ranks = dist.get_rank(), dist.get_world_size()
 
 shard = {}
-# A part of a record cannot be checked against the checksum of the whole.
+# Checking a part would read its whole record, since the checksum is of the whole.
 with ts.open(sys.argv[1], framework="torch", verify=False) as checkpoint:
     for name in checkpoint:
         weight = checkpoint.get_slice(name)
