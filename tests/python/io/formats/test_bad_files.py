@@ -86,6 +86,7 @@ def test_an_intact_file_is_not_called_damaged(message, path):
 @pytest.mark.parametrize(
     "content",
     [b"\x80\x02}\xff.", b"\x80\x02cdatetime\ndate\n)R.", gzip.compress(b"N.")[:10] + b"\7"],
+    ids=["opcode", "call", "gzip"],  # A gzip header holds the time, and workers must agree on ids.
 )
 def test_damage_has_its_cause_apart_from_its_remedy(content):
     with pytest.raises(ts.CheckpointError, match="is damaged") as damaged:
