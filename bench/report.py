@@ -12,6 +12,7 @@ from timing import US, Result
 MARKER, END_MARKER = "<!-- bench/run.py writes from here -->", "<!-- to here. -->"
 # Results of other releases stay in the files, and out of the docs.
 RELEASE = f"{US} {ts.__version__}"
+NUMBER = re.compile(r"(\d+(?:\.\d+)?)")
 
 
 def _speed(result: Result, name: str) -> str:
@@ -67,16 +68,25 @@ def _chosen(results: list[Result], patterns: list[str]) -> list[Result]:
     return chosen
 
 
+def _merged(notes: list[str]) -> str:
+    """Notes that differ only in their numbers, as one with ranges."""
+    pieces = zip(*(NUMBER.split(note) for note in notes), strict=True)
+    ordered = [sorted(set(piece), key=lambda it: (len(it), it)) for piece in pieces]
+    return "".join(f"{it[0]} to {it[-1]}" if len(it) > 1 else it[0] for it in ordered)
+
+
 def _table(results: list[Result]) -> list[str]:
     lines = ["| Work | tensorsmith | Against | Ratio | Target |", "|---|---|---|---|---|"]
-    lines += [row for result in results for row in rows(result)]
-    works_by_note: dict[str, dict[str, None]] = {}
+    lines += [*(row for result in results for row in rows(result)), ""]
+    alike: dict[str, dict[str, str]] = {}
     for result in results:
         if result.note:
-            works_by_note.setdefault(result.note, {})[result.work] = None
-    notes = [f"- {'; '.join(works)}. {note}" for note, works in works_by_note.items()]
+            alike.setdefault(NUMBER.sub("", result.note), {})[result.work] = result.note
+    for notes in alike.values():
+        subject = f"{'; '.join(notes)}: " if len(notes) < len(results) else ""
+        lines += [subject + _merged(list(notes.values())), ""]
     settings = dict.fromkeys(result.setting for result in results)
-    return [*lines, "", *notes, *[""][: len(notes)], *(f"Measured with {it}\n" for it in settings)]
+    return [*lines, *(f"Measured with {it}\n" for it in settings)]
 
 
 def _draw(bars: dict[str, tuple[float, bool]], title: str, unit: str, path: Path) -> None:
@@ -129,7 +139,7 @@ SECTIONS = [
     (
         "Saving from a GPU",
         "cuda",
-        [r"Save [\d.]+ GB .*", "Save the Llama .*", "`save_async`'s stall for .* first call .*"],
+        [r"Save [\d.]+ GB to .*", "Save the Llama .*", "`save_async`'s stall for .* first call .*"],
         None,
     ),
     (
@@ -140,10 +150,10 @@ SECTIONS = [
             "Load and free .* again and again / torch.load",
             "Load 20,000 tiny tensors / .*",
             "Start Python.*",
-            r".*one at a time.* / safetensors",
+            "384 columns .*",
             r"Save [\d.]+ GB to a new file / .*",
             "Decode (block FP8|MXFP4|Q4_K) .* original",
-            "Decode .* / (bitsandbytes|gguf-py|ggml's decoder)",
+            "Decode .* / (bitsandbytes|ggml's decoder)",
             "`convert` .* ZeRO-3 .*",
         ],
         None,
