@@ -93,10 +93,13 @@ def verify_and_hand_over(f: Any, map_location: Any = None, *args: Any, **options
     return _originals.torch_load(f, map_location, *args, **options)
 
 
+def _is_mapped(mmap: bool | None) -> bool:
+    return bool(config.load.mmap if mmap is None else mmap)
+
+
 def _shares_mapping(mmap: bool | None) -> bool:
     """Such a program changes the file through its tensors, and so outdates the checksums."""
-    is_mapped = config.load.mmap if mmap is None else mmap
-    return bool(is_mapped) and serialization.get_default_mmap_options() == MAP_SHARED
+    return _is_mapped(mmap) and serialization.get_default_mmap_options() == MAP_SHARED
 
 
 def _redirected(f: Any, map_location: Any) -> Any:
@@ -169,14 +172,14 @@ class _Zip:
         self._where = destination_for(map_location)
         self._is_unverified = _verification.is_on_for_zips()
         # A mapping is wanted for being lazy, which a copy to a GPU is not.
-        stays_mapped = (config.load.mmap if mmap is None else mmap) and not (
+        stays_mapped = _is_mapped(mmap) and not (
             isinstance(map_location, (str, torch.device))
             and getattr(self._where(""), "type", "") in ("cuda", "mps")
         )
-        self._is_shared = stays_mapped and _shares_mapping(mmap)
-        self._needs_data = not wants_no_data(map_location)
+        needs_data = not wants_no_data(map_location)
+        self._checks_data = needs_data and not (stays_mapped and _shares_mapping(mmap))
         self._catalog: _core.Catalog | None = None
-        if self._needs_data and not stays_mapped:
+        if needs_data and not stays_mapped:
             self._catalog = _verification.open_zip(self._file, self._is_unverified)
 
     def __enter__(self) -> _Zip:
@@ -239,7 +242,7 @@ class _Zip:
         """All of the file, before PyTorch reads or maps any of its data."""
         if self._is_unverified:
             self._file.seek(self._start)
-            _verification.verify_zip(self._file, with_data=self._needs_data and not self._is_shared)
+            _verification.verify_zip(self._file, with_data=self._checks_data)
             self._is_unverified = False
 
     def _remedy(self) -> str:
