@@ -71,8 +71,10 @@ def _chosen(results: list[Result], patterns: list[str]) -> list[Result]:
 def _merged(notes: list[str]) -> str:
     """Notes that differ only in their numbers, as one with ranges."""
     pieces = zip(*(NUMBER.split(note) for note in notes), strict=True)
-    ordered = [sorted(set(piece), key=lambda it: (len(it), it)) for piece in pieces]
-    return "".join(f"{it[0]} to {it[-1]}" if len(it) > 1 else it[0] for it in ordered)
+    return "".join(
+        f"{min(it, key=float)} to {max(it, key=float)}" if len(set(it)) > 1 else it[0]
+        for it in pieces
+    )
 
 
 def _table(results: list[Result]) -> list[str]:
